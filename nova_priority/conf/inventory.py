@@ -1,0 +1,59 @@
+"""The options for selling lent CPUs."""
+
+from typing import NamedTuple
+
+from oslo_config import cfg
+
+from nova_priority.conf import agent as agent_conf
+
+OFF = 'off'
+FIXED = 'fixed'
+FORECAST = 'forecast'
+
+OPTS = {
+    'priority': [
+        cfg.Opt(
+            'low_inventory',
+            type=cfg.types.String(
+                choices=[
+                    (OFF, 'Sell nothing. Servers that were sold stay.'),
+                    (FIXED, 'Sell all of the lent CPUs.'),
+                    (
+                        FORECAST,
+                        'Sell the lent CPUs that the agent expects to be '
+                        'idle for the next 24 hours.',
+                    ),
+                ],
+            ),
+            default=OFF,
+            help="""
+Whether a host that mixes sells its lent CPUs through Placement.
+
+They appear as the resource class ``CUSTOM_LOW_PRIORITY_VCPU``, which a low
+flavor can ask for in place of ``VCPU``. Restart nova-compute after a change.
+""",
+        ),
+        cfg.FloatOpt(
+            'low_allocation_ratio',
+            default=1.0,
+            min=0.01,
+            max=1000,
+            help="""
+How many low vCPUs to sell for each CPU that ``low_inventory`` offers.
+""",
+        ),
+    ]
+}
+
+
+class Options(NamedTuple):
+    mode: str
+    ratio: float
+
+
+def read(conf: cfg.ConfigOpts) -> Options:
+    """:raises InvalidConfig: naming the option that has a bad value."""
+    return Options(
+        agent_conf.get(conf, 'low_inventory'),
+        agent_conf.get(conf, 'low_allocation_ratio'),
+    )
