@@ -4,6 +4,13 @@ from typing import Iterator, NamedTuple, Optional
 
 from nova_priority import cpus
 
+#: A cause and its fix.
+NOTHING_TO_SELL = (
+    '[priority] low_inventory has no effect, because this host lends no CPUs.',
+    'Set [compute] cpu_priority_mix_enable, cpu_dedicated_set and '
+    'cpu_shared_set.',
+)
+
 
 class Obstacle(NamedTuple):
     #: Which setting is at fault: 'cpu sets', 'isolcpus' or 'power management'.

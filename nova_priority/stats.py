@@ -12,6 +12,9 @@ FORMAT_KEY = 'cpu_priority_format'
 SHARED_KEY = 'cpu_priority_shared_set'
 LENT_KEY = 'cpu_priority_lent_set'
 EMULATOR_KEY = 'cpu_priority_emulator_set'
+# Only a host with [priority] low_inventory on has these two. Both are vCPUs.
+OFFERED_KEY = 'cpu_priority_low_vcpus'
+SOLD_KEY = 'cpu_priority_low_vcpus_used'
 
 FORMAT = '1'
 
@@ -42,3 +45,24 @@ def knows_priority(stats: Mapping[str, str]) -> bool:
 
 def mixes(stats: Mapping[str, str]) -> bool:
     return bool(stats.get(LENT_KEY))
+
+
+def dump_sales(offered: int, sold: int) -> Dict[str, str]:
+    return {OFFERED_KEY: str(offered), SOLD_KEY: str(sold)}
+
+
+def sells(stats: Mapping[str, str]) -> bool:
+    return int(stats.get(OFFERED_KEY, 0)) > 0
+
+
+def left_to_sell(stats: Mapping[str, str]) -> int:
+    """Return the unsold lent vCPUs, as of the host's last update."""
+    return max(int(stats.get(OFFERED_KEY, 0)) - int(stats.get(SOLD_KEY, 0)), 0)
+
+
+def has_room(stats: Mapping[str, str], vcpus: int) -> bool:
+    """Tell whether a host can take a server with this many lent vCPUs."""
+    host = load(stats)
+    return host is not None and vcpus <= min(
+        left_to_sell(stats), len(host.low)
+    )

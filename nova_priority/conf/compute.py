@@ -15,8 +15,9 @@ Let low-priority VMs use the idle time of this host's dedicated CPUs.
 
 A low VM floats over ``cpu_shared_set``. With this option it floats over
 ``cpu_dedicated_set`` too, less any CPUs under ``isolcpus``. Inventory and
-scheduling do not change. Install the slice units or the libvirt hook first:
-without them a low VM takes CPU time from high VMs.
+scheduling change only with ``[priority] low_inventory``. Install the slice
+units or the libvirt hook first: without them a low VM takes CPU time from high
+VMs.
 
 A change reaches a running VM at its next hard reboot or move.
 """,

@@ -12,19 +12,18 @@ FORECAST = 'forecast'
 
 OPTS = {
     'priority': [
-        cfg.Opt(
+        cfg.StrOpt(
             'low_inventory',
-            type=cfg.types.String(
-                choices=[
-                    (OFF, 'Sell nothing. Servers that were sold stay.'),
-                    (FIXED, 'Sell all of the lent CPUs.'),
-                    (
-                        FORECAST,
-                        'Sell the lent CPUs that the agent expects to be '
-                        'idle for the next 24 hours.',
-                    ),
-                ],
-            ),
+            choices=[
+                (OFF, 'Sell no more. Servers that were sold stay.'),
+                (FIXED, 'Sell all of the lent CPUs.'),
+                (
+                    FORECAST,
+                    'Sell the lent CPUs that the agent expects to be idle for '
+                    'the next 24 hours.',
+                ),
+            ],
+            ignore_case=True,
             default=OFF,
             help="""
 Whether a host that mixes sells its lent CPUs through Placement.
@@ -54,6 +53,6 @@ class Options(NamedTuple):
 def read(conf: cfg.ConfigOpts) -> Options:
     """:raises InvalidConfig: naming the option that has a bad value."""
     return Options(
-        agent_conf.get(conf, 'low_inventory'),
+        agent_conf.get(conf, 'low_inventory').lower(),
         agent_conf.get(conf, 'low_allocation_ratio'),
     )

@@ -10,9 +10,11 @@ OPTS = {
             help="""
 How much ``PriorityWeigher`` counts in the scheduler.
 
-It prefers hosts whose memory is not oversold for high VMs, and hosts that mix
-for low VMs. Nova's own weighers count 1.0 each by default, so this default
-lets it decide and leaves them to break the tie.
+It prefers hosts whose memory is not oversold for high VMs, hosts that mix for
+low VMs, and those with the most left to sell for VMs on lent CPUs. Most of
+Nova's weighers count 1.0 each by default. So this default outvotes them, soft
+affinity and soft anti-affinity too. The aggregate property
+``priority_weight_multiplier`` overrides it.
 """,
         ),
     ]

@@ -75,7 +75,8 @@ class Record(NamedTuple):
     state: str
     task: Optional[str]
     locked: bool
-    #: The enabled compute hosts of its cell.
+    #: The enabled compute hosts of its cell. For a server on lent CPUs, only
+    #: those with enough of them left to sell.
     cell_hosts: FrozenSet[str]
     #: The hosts that are in the same aggregates as its own.
     alike_hosts: FrozenSet[str]

@@ -25,7 +25,9 @@ from nova.compute import instance_actions
 from nova.compute import task_states
 from nova.compute import vm_states
 
+from nova_priority import lent_flavor
 from nova_priority import priority
+from nova_priority import stats
 from nova_priority.eviction import policy
 from nova_priority.manage import cells
 from nova_priority.manage import servers
@@ -113,6 +115,9 @@ class Reader:
             power = _find_event(
                 context, uuid, lambda action: action in _STOPPING + _STARTING
             )
+            hosts = known.enabled
+            if lent_flavor.is_lent(instance.flavor.extra_specs):
+                hosts &= _hosts_with_room(context, instance.flavor.vcpus)
             awaits_conductor = (
                 instance.task_state == task_states.MIGRATING
                 and not _migration(context, uuid, _last_event(context, uuid))
@@ -123,7 +128,7 @@ class Reader:
             state=instance.vm_state,
             task=instance.task_state,
             locked=instance.locked,
-            cell_hosts=known.enabled,
+            cell_hosts=hosts,
             alike_hosts=_alike(instance.host, known.enabled, self._aggregates),
             migrating=[server for _, server in known.migrating],
             migrating_since=known.migrating[0][0] if known.migrating else None,
@@ -163,6 +168,15 @@ def _read_cell(cell: Any) -> _Cell:
         frozenset(s.host for s in services if is_up(s)),
         sorted(migrating),
     )
+
+
+def _hosts_with_room(context: Any, vcpus: int) -> Set[str]:
+    """Return the hosts of a cell that can sell this many more lent vCPUs."""
+    return {
+        node.host
+        for node in objects.ComputeNodeList.get_all(context)
+        if stats.has_room(node.stats or {}, vcpus)
+    }
 
 
 def _last_event(context: Any, uuid: str) -> Any:

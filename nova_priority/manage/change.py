@@ -10,7 +10,8 @@ import nova.conf
 from nova_priority import priority
 from nova_priority.manage import cells
 from nova_priority.manage import servers
-from nova_priority.overrides import cpu_policy
+from nova_priority.overrides import admission
+from nova_priority.overrides import billing
 
 #: The name under which Nova lists a change among a server's actions.
 ACTION = 'set_priority'
@@ -70,9 +71,7 @@ def check(instance: Any, name: Optional[str]) -> None:
             f'Server {instance.uuid} is being resized or migrated. Confirm or '
             'revert that, then try again.'
         )
-    priority.validate(
-        name, instance.flavor.extra_specs, cpu_policy.of_instance(instance)
-    )
+    admission.validate_existing(name, instance.flavor, instance)
 
 
 def store(instance: Any, cell: Any, name: Optional[str]) -> None:
@@ -91,6 +90,7 @@ def store(instance: Any, cell: Any, name: Optional[str]) -> None:
         metadata[priority.PENDING_KEY] = of_guest
     try:
         with cells.target(cell) as context:
+            billing.show(instance.metadata, name)
             instance.save(
                 expected_vm_state=[instance.vm_state],
                 expected_task_state=[None],

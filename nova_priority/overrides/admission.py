@@ -1,12 +1,41 @@
-"""How the API refuses a priority: HTTP 400 or 403."""
+"""Whether a server may have a priority, and the HTTP 400 or 403 if not."""
 
 import contextlib
-from typing import Any, Iterator
+from typing import Any, Iterator, Optional
 
 from nova import exception
+from nova.virt import hardware
 
+from nova_priority import lent_flavor
 from nova_priority import policies
 from nova_priority import priority
+from nova_priority.overrides import cpu_policy
+
+
+def is_plain(flavor: Any) -> bool:
+    """Tell whether a flavor has none of our extra specs."""
+    specs = flavor.extra_specs
+    return priority.EXTRA_SPEC not in specs and not lent_flavor.is_lent(specs)
+
+
+def validate(
+    hint: Optional[str], flavor: Any, policy: priority.CPUPolicy, topology: Any
+) -> None:
+    """Raise InvalidPriority unless a server may have a hint and a flavor."""
+    name = priority.validate(hint, flavor.extra_specs, policy)
+    lent_flavor.validate(
+        name, flavor.vcpus, flavor.extra_specs, topology is not None
+    )
+
+
+def validate_existing(hint: Optional[str], flavor: Any, instance: Any) -> None:
+    """Do the same for a server that exists, with its image."""
+    validate(
+        hint,
+        flavor,
+        cpu_policy.of_instance(instance, flavor),
+        hardware.numa_get_constraints(flavor, instance.image_meta),
+    )
 
 
 @contextlib.contextmanager

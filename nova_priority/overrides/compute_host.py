@@ -7,16 +7,20 @@ from nova import exception
 import nova.conf
 from oslo_log import log as logging
 
+from nova_priority import conf as our_conf
 from nova_priority import cpus
 from nova_priority import mixing
 from nova_priority import stats
 from nova_priority.conf import compute as compute_conf
+from nova_priority.conf import inventory as inventory_conf
 from nova_priority.host import enforcers
 from nova_priority.host import topology
-from nova_priority.overrides import seams
+from nova_priority.overrides import loader
+from nova_priority.overrides import seller
 from nova_priority.overrides import wrapping
 
 CONF = nova.conf.CONF
+CONF.register_opts(inventory_conf.OPTS['priority'], group='priority')
 LOG = logging.getLogger(__name__)
 
 
@@ -40,6 +44,7 @@ def _init_host(call: wrapping.Call) -> Any:
     # Check first, because Nova's own init_host can take CPUs offline.
     if CONF.compute.cpu_priority_mix_enable:
         _check_mixing(get_cpus(driver))
+    driver._priority_seller = _make_seller(driver)
     result = call.proceed()
     if not enforcers.find():
         LOG.warning(
@@ -52,7 +57,7 @@ def _init_host(call: wrapping.Call) -> Any:
         'nova-priority is active, with the seams %(seams)s. CPUs lent to low '
         'VMs: %(lent)s',
         {
-            'seams': ', '.join(seam.name for seam in seams.SEAMS),
+            'seams': ', '.join(seam.name for seam in loader.active_seams()),
             'lent': cpus.to_spec(get_cpus(driver).lent) or 'none',
         },
     )
@@ -67,6 +72,24 @@ def _check_mixing(host: cpus.HostCPUs) -> None:
         if obstacle.fatal:
             raise exception.InvalidConfiguration(message)
         LOG.warning(message)
+
+
+def _make_seller(driver: Any) -> seller.Seller:
+    try:
+        options = inventory_conf.read(CONF)
+    except our_conf.InvalidConfig as error:
+        raise exception.InvalidConfiguration(str(error)) from error
+    if options.mode == inventory_conf.OFF:
+        return seller.Seller(options, cpus.HostCPUs())
+    if not loader.can_sell():
+        raise exception.InvalidConfiguration(
+            '[priority] low_inventory needs patches that this Nova lacks. '
+            'Apply the rest of the series, or turn the option off.'
+        )
+    host = get_cpus(driver)
+    if not host.lent:
+        LOG.warning('%s %s', *mixing.NOTHING_TO_SELL)
+    return seller.Seller(options, host)
 
 
 def _get_available_resource(call: wrapping.Call) -> Dict[str, Any]:

@@ -11,6 +11,7 @@ from oslo_log import log as logging
 
 from nova_priority import priority
 from nova_priority.overrides import admission
+from nova_priority.overrides import billing
 from nova_priority.overrides import cpu_policy
 from nova_priority.overrides import wrapping
 
@@ -22,9 +23,7 @@ def _provision_instances(call: wrapping.Call) -> Any:
     flavor = call.get('flavor', 'instance_type')
     options = call.get('base_options')
     hints = call.get('filter_properties').get('scheduler_hints') or {}
-    if priority.HINT not in hints and (
-        priority.EXTRA_SPEC not in flavor.extra_specs
-    ):
+    if priority.HINT not in hints and admission.is_plain(flavor):
         return call.proceed()
 
     hint = None
@@ -37,9 +36,10 @@ def _provision_instances(call: wrapping.Call) -> Any:
             call.get('boot_meta').get('properties') or {},
             options['numa_topology'],
         )
-        priority.validate(hint, flavor.extra_specs, policy)
+        admission.validate(hint, flavor, policy, options['numa_topology'])
     if hint:
         options['system_metadata'][priority.METADATA_KEY] = hint
+        billing.show(options['metadata'], hint)
     return call.proceed()
 
 

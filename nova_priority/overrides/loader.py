@@ -38,14 +38,23 @@ def _apply(module: types.ModuleType, seam_names: List[str]) -> None:
         importlib.import_module(f'{__package__}.{name}').override(module)
 
 
+def active_seams() -> List[seams.Seam]:
+    """Return the seams that this Nova has, given that it has any."""
+    missing = [] if switch.installed else verify.unpatched(nova_root())
+    return [seam for seam in seams.SEAMS if seam not in missing]
+
+
+def can_sell() -> bool:
+    return any(seam.for_selling for seam in active_seams())
+
+
 @functools.lru_cache(maxsize=None)
 def _verify_tree() -> None:
     root = nova_root()
     _refuse_if_moved(verify.missing_modules(root))
-    if switch.installed:
-        return
-    missing = verify.unpatched(root)
-    if missing:
+    active = active_seams()
+    missing = [seam for seam in seams.SEAMS if seam not in active]
+    if missing and missing != [s for s in seams.SEAMS if s.for_selling]:
         raise seams.SeamError(
             f'The Nova in {root} has only some of the nova-priority patches. '
             f'Missing: {", ".join(seam.name for seam in missing)}. '

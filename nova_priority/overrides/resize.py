@@ -9,7 +9,6 @@ from nova.compute import flavors
 
 from nova_priority import priority
 from nova_priority.overrides import admission
-from nova_priority.overrides import cpu_policy
 from nova_priority.overrides import wrapping
 
 
@@ -41,12 +40,10 @@ def _check(context: Any, instance: Any, flavor_id: str) -> None:
     hint = priority.normalize(
         instance.system_metadata.get(priority.METADATA_KEY)
     )
-    if hint is None and priority.EXTRA_SPEC not in flavor.extra_specs:
+    if hint is None and admission.is_plain(flavor):
         return
     with admission.as_bad_request():
-        priority.validate(
-            hint, flavor.extra_specs, cpu_policy.of_instance(instance, flavor)
-        )
+        admission.validate_existing(hint, flavor, instance)
     of_flavor = priority.effective(None, flavor.extra_specs)
     if hint and of_flavor not in (None, hint):
         # Otherwise a tenant could use a resize to get round a policy rule

@@ -14,9 +14,12 @@ FLAVORS = 'nova.compute.flavors'
 GUEST = 'nova.virt.libvirt.guest'
 HARDWARE = 'nova.virt.hardware'
 HOST = 'nova.virt.libvirt.host'
+HOST_MANAGER = 'nova.scheduler.host_manager'
 INSTANCE = 'nova.objects.instance'
 MIGRATION = 'nova.virt.libvirt.migration'
 POLICIES = 'nova.policies'
+REPORT = 'nova.scheduler.client.report'
+TRACKER = 'nova.compute.resource_tracker'
 UTILS = 'nova.utils'
 
 
@@ -51,6 +54,9 @@ class Seam(NamedTuple):
     assumptions: Tuple[Assumption, ...]
     #: Why the override is needed, for the patch's commit message.
     reason: str = ''
+    #: Whether only the sale of lent CPUs needs it. The series of 1.0.0 has
+    #: none of these, and a Nova that is patched with it must still start.
+    for_selling: bool = False
 
 
 SEAMS = (
@@ -240,6 +246,78 @@ SEAMS = (
         'A live migration reuses the running XML, whose CPUs and partition '
         'were chosen for the source. The destination may lend other CPUs, or '
         'none.',
+    ),
+    Seam(
+        'tracker',
+        TRACKER,
+        'Report the lent CPUs that a host sells',
+        (
+            Assumption(
+                TRACKER,
+                'ResourceTracker._update',
+                ('context', 'compute_node'),
+                uses='_update_to_placement',
+            ),
+            Assumption(
+                TRACKER,
+                'ResourceTracker._update_to_placement',
+                uses='provider_tree',
+            ),
+            Assumption(
+                TRACKER, 'ResourceTracker._get_usage_dict', ('object_or_dict',)
+            ),
+            Assumption(
+                TRACKER, 'ResourceTracker.__init__', uses='reportclient'
+            ),
+        ),
+        'Lent CPUs are a resource class of their own, whose inventory follows '
+        'what is sold and what is forecast. Servers that draw on it must not '
+        "count against the host's shared CPUs.",
+        for_selling=True,
+    ),
+    Seam(
+        'report_client',
+        REPORT,
+        'Heal and delete the provider of lent CPUs',
+        (
+            Assumption(
+                REPORT,
+                'SchedulerReportClient.put_allocations',
+                ('context', 'consumer_uuid', 'payload'),
+            ),
+            Assumption(
+                REPORT,
+                'SchedulerReportClient.delete_resource_provider',
+                ('context', 'compute_node'),
+            ),
+            Assumption(REPORT, 'SchedulerReportClient.clear_provider_cache'),
+            *(
+                Assumption(
+                    REPORT,
+                    f'SchedulerReportClient.{method}',
+                    ('version', 'global_request_id'),
+                )
+                for method in ('get', 'put', 'post', 'delete')
+            ),
+        ),
+        'Lent CPUs are on a child provider. heal_allocations would claim them '
+        'on the root, and older releases would leave the child behind when '
+        'its compute service is deleted.',
+        for_selling=True,
+    ),
+    Seam(
+        'host_manager',
+        HOST_MANAGER,
+        'Keep servers on lent CPUs off hosts that do not sell them',
+        (
+            Assumption(
+                HOST_MANAGER, 'HostManager.get_filtered_hosts', ('spec_obj',)
+            ),
+        ),
+        'Placement goes on offering the lent CPUs of a host that has lost '
+        'nova-priority. A filter would not do, because it may be off and a '
+        'forced host skips it.',
+        for_selling=True,
     ),
 )
 

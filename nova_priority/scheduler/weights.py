@@ -3,6 +3,7 @@
 from typing import Any, List, Sequence
 
 import nova.conf
+from nova.scheduler import utils
 from nova.scheduler import weights
 
 from nova_priority import priority
@@ -17,6 +18,7 @@ CONF.register_opts(scheduler_conf.OPTS['priority'], group='priority')
 class PriorityWeigher(weights.BaseHostWeigher):
     """Prefer a host that mixes for a low VM.
 
+    For one on lent CPUs, prefer the host with the most of those left to sell.
     For a high VM, prefer a host where it fits without memory overcommit.
     """
 
@@ -24,7 +26,11 @@ class PriorityWeigher(weights.BaseHostWeigher):
     maxval = 1
 
     def weight_multiplier(self, host_state: Any) -> float:
-        return CONF.priority.weight_multiplier
+        return utils.get_weight_multiplier(
+            host_state,
+            'priority_weight_multiplier',
+            CONF.priority.weight_multiplier,
+        )
 
     def weigh_objects(self, weighed: Sequence[Any], spec: Any) -> List[float]:
         return self._weigh([entry.obj for entry in weighed], spec)
@@ -41,6 +47,10 @@ class PriorityWeigher(weights.BaseHostWeigher):
                 float(request.has_unsold_memory(host, memory_mb))
                 for host in hosts
             ]
+        if request.is_lent(spec):
+            left = [request.left_to_sell(host, spec.vcpus) for host in hosts]
+            most = max([1, *left])
+            return [each / most for each in left]
         if name == priority.LOW:
             return [float(stats.mixes(host.stats)) for host in hosts]
         return [0.0] * len(hosts)

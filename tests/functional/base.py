@@ -125,11 +125,13 @@ class CloudTestCase(base.ServersTestBase):
         shared='12-13',
         mix=True,
         nodes=1,
+        selling=None,
         **where,
     ):
         """Start a compute service on a host with 14 CPUs and 16 GiB.
 
         :param nodes: 1, or 2 for the nodes 0-6 and 7-13.
+        :param selling: the value of ``low_inventory``, which sells at ratio 2.
         :param where: may give a ``cell_name``.
         """
         info = hypervisor.fakelibvirt.HostInfo(
@@ -143,7 +145,7 @@ class CloudTestCase(base.ServersTestBase):
             cell.mempages = hypervisor.fakelibvirt.create_mempages(
                 [(4, cell.memory // 8), (2048, cell.memory // 4096)]
             )
-        settings = self._configure(dedicated, shared, mix)
+        settings = self._configure(dedicated, shared, mix, selling)
         if TRAIN:
             self._start_on_train(
                 name, self._get_connection(info, hostname=name)
@@ -153,10 +155,15 @@ class CloudTestCase(base.ServersTestBase):
         self._settings[self.computes[name].driver] = settings
 
     def restart_host(
-        self, name='a', dedicated='0-11', shared='12-13', mix=True
+        self,
+        name='a',
+        dedicated='0-11',
+        shared='12-13',
+        mix=True,
+        selling=None,
     ):
         """Restart a compute service, with new settings, under its guests."""
-        settings = self._configure(dedicated, shared, mix)
+        settings = self._configure(dedicated, shared, mix, selling)
         if TRAIN:
             self.computes[name].stop()
             self._start_on_train(name, self.connection(name))
@@ -164,11 +171,16 @@ class CloudTestCase(base.ServersTestBase):
             self.restart_compute_service(name)
         self._settings[self.computes[name].driver] = settings
 
-    def _configure(self, dedicated, shared, mix):
+    def _configure(self, dedicated, shared, mix, selling):
         settings = {'cpu_dedicated_set': dedicated, 'cpu_shared_set': shared}
         self.flags(group='compute', **settings)
         if mix is not None:  # stock Nova lacks the option
             self.flags(group='compute', cpu_priority_mix_enable=mix)
+            CONF.clear_override('low_inventory', 'priority')
+        if selling:
+            self.flags(
+                group='priority', low_inventory=selling, low_allocation_ratio=2
+            )
         return settings
 
     def _start_on_train(self, name, connection):
@@ -182,8 +194,13 @@ class CloudTestCase(base.ServersTestBase):
         for method in ('_get_guest_config', 'get_available_resource'):
             stock = getattr(driver.LibvirtDriver, method).__wrapped__
             setattr(compute.driver, method, stock.__get__(compute.driver))
+        compute.driver._priority_seller = None
         self._stock_drivers.add(compute.driver)
-        compute.manager.update_available_resource(self.context)
+        self.update_resources(name)
+
+    def update_resources(self, name):
+        """Run a compute service's periodic report."""
+        self.computes[name].manager.update_available_resource(self.context)
 
     def stock_api(self):
         """Return a context in which the API runs Nova's own functions."""
@@ -204,12 +221,21 @@ class CloudTestCase(base.ServersTestBase):
         nodes = objects.ComputeNodeList.get_all_by_host(self.context, host)
         return nodes[0]
 
-    def inventory(self, host):
-        placement = self.placement_api if TRAIN else self.placement
-        found = placement.get(f'/resource_providers?name={host}').body
-        provider = found['resource_providers'][0]['uuid']
-        url = f'/resource_providers/{provider}/inventories'
-        return placement.get(url).body['inventories']
+    @property
+    def placement_client(self):
+        return self.placement_api if TRAIN else self.placement
+
+    def ask_placement(self, url):
+        return self.placement_client.get(url, version='1.30').body
+
+    def providers(self):
+        """Return the UUID of each resource provider, by name."""
+        found = self.ask_placement('/resource_providers')
+        return {p['name']: p['uuid'] for p in found['resource_providers']}
+
+    def inventory(self, name):
+        url = f'/resource_providers/{self.providers()[name]}/inventories'
+        return self.ask_placement(url)['inventories']
 
     def make_flavor(self, extra_specs=None, vcpus=2, ram=512):
         name = uuid.uuid4().hex
@@ -240,6 +266,11 @@ class CloudTestCase(base.ServersTestBase):
         server = self.api.post_server(body)['id']
         self.wait_for(server, status)
         return server
+
+    def assert_no_host(self, *args, **fields):
+        server = self.boot(*args, status='ERROR', **fields)
+        fault = self.api.get_server(server)['fault']['message']
+        self.assertIn('No valid host', fault)
 
     def act(self, server, action, body=None, status='ACTIVE'):
         self.api.post_server_action(server, {action: body})

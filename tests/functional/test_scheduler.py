@@ -31,11 +31,6 @@ class SchedulerTestCase(base.CloudTestCase):
 class FilterTest(SchedulerTestCase):
     FILTERS = ['PriorityFilter']
 
-    def assert_no_host(self, *args):
-        server = self.boot(*args, status='ERROR')
-        fault = self.api.get_server(server)['fault']['message']
-        self.assertIn('No valid host', fault)
-
     def test_priority_servers_stay_off_stock_hosts(self):
         self.start_host('a')
         self.make_host_stock('a')

@@ -64,6 +64,9 @@ class StockComparisonTest(base.CloudTestCase):
                 seen[f'migrated xml {number}'] = self.stable_xml(server)
         for host in 'a', 'b':
             seen[f'inventory {host}'] = self.inventory(host)
+            seen[f'used vcpus {host}'] = self.node(host).vcpus_used
+        seen['providers'] = sorted(self.providers())
+        seen['classes'] = self.ask_placement('/resource_classes')
         return seen
 
     def stable_xml(self, server):

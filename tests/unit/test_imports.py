@@ -12,6 +12,8 @@ import nova_priority
 PURE = (
     'cpus',
     'domain',
+    'inventory',
+    'lent_flavor',
     'mixing',
     'pressure',
     'priority',

@@ -67,6 +67,24 @@ import inspect
 assert 'host' in inspect.getfullargspec(driver.LibvirtDriver.init_host).args
 assert nova.conf.CONF.compute.cpu_priority_mix_enable is False
 """
+SELLING_IS_COVERED = """
+from nova.compute import resource_tracker
+from nova.scheduler import host_manager
+from nova.scheduler.client import report
+assert layers(resource_tracker.ResourceTracker._update) == 1
+assert layers(host_manager.HostManager.get_filtered_hosts) == 1
+assert layers(report.SchedulerReportClient.put_allocations) == 1
+"""
+CANNOT_SELL = """
+from nova_priority.overrides import compute_host
+nova.conf.CONF.set_override('low_inventory', 'fixed', 'priority')
+try:
+    compute_host._make_seller(None)
+except nova.exception.InvalidConfiguration as error:
+    assert 'Apply the rest of the series' in str(error)
+else:
+    assert False
+"""
 
 
 class DeliveryTestCase(testtools.TestCase):
@@ -209,16 +227,30 @@ class PatchModeTest(DeliveryTestCase):
 
     def test_apply_in_part_then_whole_then_reverse(self):
         root = self.copy_nova()
-        for patch in self.series[:-1]:
+        of_first_release = sum(not seam.for_selling for seam in seams.SEAMS)
+        for patch in self.series[: of_first_release - 1]:
             patches.apply(patch, root)
         self.assert_stops(
             'Missing: live_migration', WSGI_API, autoload='0', path=root
         )
 
+        patches.apply(self.series[of_first_release - 1], root)
+        self.assert_runs(
+            COMPUTE + COMPUTE_IS_COVERED + CANNOT_SELL, autoload='0', path=root
+        )
+
+        for patch in self.series[of_first_release:-1]:
+            patches.apply(patch, root)
+        self.assert_stops(
+            'Missing: host_manager', WSGI_API, autoload='0', path=root
+        )
+
         patches.apply(self.series[-1], root)
         for autoload in '0', '1':
             self.assert_runs(
-                COMPUTE + COMPUTE_IS_COVERED, autoload=autoload, path=root
+                COMPUTE + COMPUTE_IS_COVERED + SELLING_IS_COVERED,
+                autoload=autoload,
+                path=root,
             )
 
         for patch in reversed(self.series):
