@@ -5,6 +5,7 @@ import math
 from typing import Iterable, List, NamedTuple, Optional, Sequence
 
 from nova_priority import cpus
+from nova_priority import inventory
 
 #: Overcommits that agree to this many decimals count as equal.
 DECIMALS = 2
@@ -37,8 +38,7 @@ class Plan(NamedTuple):
 
     @property
     def low_vcpus(self) -> int:
-        # Placement rounds a capacity down.
-        return int(self.allocation_ratio * len(self.shared))
+        return inventory.vcpus_for(len(self.shared), self.allocation_ratio)
 
     @property
     def largest_low_flavor(self) -> int:
@@ -53,6 +53,21 @@ class Plan(NamedTuple):
             overcommit is None
             or round(overcommit, DECIMALS) == self.overcommit
         )
+
+
+class Sale(NamedTuple):
+    """What a host gains if it sells all of its lent CPUs."""
+
+    ratio: float
+    vcpus: int
+    largest_flavor: int
+
+
+def sale(cores: Iterable[Core], plan: Plan, ratio: float) -> Sale:
+    isolated = threads([core for core in cores if core.isolated])
+    host = cpus.divide(plan.shared, plan.dedicated, True, isolated)
+    vcpus = inventory.vcpus_for(len(host.lent), ratio)
+    return Sale(ratio, vcpus, min(len(host.low), vcpus))
 
 
 def plain_cores(count: int) -> List[Core]:

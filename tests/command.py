@@ -18,15 +18,17 @@ class Result(collections.namedtuple('Result', 'code out err')):
 
 def run(*argv):
     out, err = io.StringIO(), io.StringIO()
-    root, ours = logging.getLogger(), logging.getLogger('nova_priority')
-    saved = list(root.handlers), root.level, ours.level
+    root = logging.getLogger()
+    ours = map(logging.getLogger, ('nova_priority', 'nova_priority.overrides'))
+    handlers = list(root.handlers)
+    levels = {logger: logger.level for logger in (root, *ours)}
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(err):
             code = main.App(stdout=out, stderr=err).run(list(map(str, argv)))
     except SystemExit as stop:
         code = stop.code
     finally:
-        root.handlers[:] = saved[0]
-        root.setLevel(saved[1])
-        ours.setLevel(saved[2])
+        root.handlers[:] = handlers
+        for logger, level in levels.items():
+            logger.setLevel(level)
     return Result(code, out.getvalue(), err.getvalue())

@@ -10,6 +10,7 @@ from nova_priority.checks import agent
 from nova_priority.checks import base
 from nova_priority.checks import guests
 from nova_priority.checks import protection
+from nova_priority.checks import selling
 from nova_priority.checks import services
 from nova_priority.checks import settings
 
@@ -28,6 +29,7 @@ ON_COMPUTE = [
     ('isolcpus', settings.isolcpus),
     ('power management', settings.power_management),
     ('memory overcommit', settings.memory_overcommit),
+    ('low inventory', selling.low_inventory),
     ('hook', protection.hook),
     ('low partition', protection.low_partition),
     ('weights', protection.raised_weights),

@@ -32,6 +32,12 @@ def overrides(site: base.CheckContext) -> base.CheckResults:
             f'Unset {autoload.SWITCH}, or apply the patches to Nova. Install '
             'this package from a wheel, so that its .pth file is read.',
         )
+    elif not report.can_sell:
+        yield base.warning(
+            'Active, but Nova lacks the patches for selling lent CPUs.',
+            'Apply the rest of the series, on the controllers too, before you '
+            'set [priority] low_inventory on any host.',
+        )
     else:
         yield base.success(f'Active, in {" and ".join(report.modes)} mode.')
 

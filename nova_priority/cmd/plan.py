@@ -2,11 +2,14 @@
 
 import argparse
 import logging
+import textwrap
 from typing import List, Tuple
 
 from nova_priority import cpus
+from nova_priority import recipe
 from nova_priority import sizing
 from nova_priority.cmd import base
+from nova_priority.conf import inventory as inventory_conf
 from nova_priority.host import topology
 
 LOG = logging.getLogger(__name__)
@@ -24,6 +27,15 @@ def _count(text: str) -> int:
             f'{text!r} is not a count of CPUs from 0 to {cpus.MAX_CPU + 1}'
         )
     return int(text)
+
+
+def _low_ratio(text: str) -> float:
+    least, most = inventory_conf.RATIO_RANGE
+    if not least <= base.positive(text) <= most:
+        raise argparse.ArgumentTypeError(
+            f'{text!r} is not from {least} to {most}'
+        )
+    return float(text)
 
 
 def _cpu_set(text: str) -> cpus.CPUSet:
@@ -47,28 +59,20 @@ def _cores_of_this_host() -> List[sizing.Core]:
     ]
 
 
-def _nova_conf(plan: sizing.Plan) -> str:
-    return (
-        '[DEFAULT]\n'
-        f'cpu_allocation_ratio = {plan.allocation_ratio}\n\n'
-        '[compute]\n'
-        f'cpu_dedicated_set = {cpus.to_spec(plan.dedicated)}\n'
-        f'cpu_shared_set = {cpus.to_spec(plan.shared)}\n'
-        'cpu_priority_mix_enable = True'
-    )
-
-
 class Plan(base.ShowOne):
     """Split a host's CPUs into a dedicated and a shared set.
 
     Give two of --allocation-ratio, --overcommit and --dedicated, and get the
-    third, with the lines for nova.conf. It needs neither Nova nor root.
+    third, with the lines for nova.conf, the flavors, and the vCPUs that the
+    host gains if it sells its lent CPUs. It needs neither Nova nor root.
     """
 
     examples = """
         nova-priority plan --cpus 14 --allocation-ratio 8 --overcommit 2
         nova-priority plan --cpus 14 --allocation-ratio 8 --dedicated 12
         nova-priority plan --cpus 14 --dedicated 12 --overcommit 2 -f json
+        nova-priority plan --allocation-ratio 8 --overcommit 2 \\
+            --low-allocation-ratio 2
     """
 
     def add_arguments(self, parser: argparse.ArgumentParser) -> None:
@@ -89,6 +93,13 @@ class Plan(base.ShowOne):
             type=_count,
             metavar='COUNT',
             help='How many CPUs to dedicate to high VMs.',
+        )
+        parser.add_argument(
+            '--low-allocation-ratio',
+            type=_low_ratio,
+            metavar='RATIO',
+            help='Sell this many low vCPUs for each lent CPU. Without it, the '
+            'gain is that of a ratio of 1, and its lines are commented out.',
         )
         parser.add_argument(
             '--cpus',
@@ -148,6 +159,9 @@ class Plan(base.ShowOne):
                 len(plan.dedicated),
                 plan.overcommit,
             )
+        sale = sizing.sale(
+            cores, plan, args.low_allocation_ratio or inventory_conf.RATIO
+        )
         return base.record(
             {
                 'cpus': len(sizing.threads(cores)),
@@ -163,7 +177,12 @@ class Plan(base.ShowOne):
                 'reserved_set': cpus.to_spec(reserved),
                 'dedicated_set': cpus.to_spec(plan.dedicated),
                 'shared_set': cpus.to_spec(plan.shared),
-                'nova_conf': caveat + _nova_conf(plan),
+                'nova_conf': caveat + recipe.nova_conf(plan),
+                'low_allocation_ratio': sale.ratio,
+                'gained_vcpus': sale.vcpus,
+                'largest_lent_flavor': sale.largest_flavor,
+                'selling_conf': recipe.selling_conf(sale),
+                'flavors': recipe.flavors(plan, sale),
             }
         )
 
@@ -173,6 +192,18 @@ class Plan(base.ShowOne):
         if args.formatter != 'table' or args.columns:
             return super().produce_output(args, names, data)
         # Print the lines below the table, where they are easy to copy.
-        super().produce_output(args, names[:-1], data[:-1])
-        self.app.stdout.write(f'\n# For nova.conf\n{data[-1]}\n')
+        fields = dict(zip(names, data))
+        flavors, nova_conf, selling = map(
+            fields.pop, ('flavors', 'nova_conf', 'selling_conf')
+        )
+        super().produce_output(args, *base.record(fields))
+        if not args.low_allocation_ratio:
+            selling = textwrap.indent(selling, '# ')
+        self.app.stdout.write(
+            f'\n# The flavors. Choose their memory and disk.\n{flavors}\n'
+            f'\n# For nova.conf\n{nova_conf}\n'
+            f'\n# To sell {fields["gained_vcpus"]} more vCPUs. With '
+            'low_inventory = forecast, a busy host sells fewer.\n'
+            f'{selling}\n'
+        )
         return 0

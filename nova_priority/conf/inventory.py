@@ -10,6 +10,9 @@ OFF = 'off'
 FIXED = 'fixed'
 FORECAST = 'forecast'
 
+RATIO = 1.0
+RATIO_RANGE = 0.01, 1000
+
 OPTS = {
     'priority': [
         cfg.StrOpt(
@@ -34,9 +37,9 @@ flavor can ask for in place of ``VCPU``. Restart nova-compute after a change.
         ),
         cfg.FloatOpt(
             'low_allocation_ratio',
-            default=1.0,
-            min=0.01,
-            max=1000,
+            default=RATIO,
+            min=RATIO_RANGE[0],
+            max=RATIO_RANGE[1],
             help="""
 How many low vCPUs to sell for each CPU that ``low_inventory`` offers.
 """,

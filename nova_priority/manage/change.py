@@ -76,21 +76,24 @@ def check(instance: Any, name: Optional[str]) -> None:
 
 def store(instance: Any, cell: Any, name: Optional[str]) -> None:
     """Write the priority, unless the server changed since it was checked."""
-    if instance.system_metadata.get(priority.METADATA_KEY) == name:
+    with cells.target(cell):
+        billing.show(instance.metadata, name)
+    if instance.system_metadata.get(priority.METADATA_KEY) == name and (
+        'metadata' not in instance.obj_what_changed()
+    ):
         return
     old = servers.describe(instance, cell).priority or priority.ORDINARY
     metadata = instance.system_metadata
     if name:
         metadata[priority.METADATA_KEY] = name
     else:
-        del metadata[priority.METADATA_KEY]
+        metadata.pop(priority.METADATA_KEY, None)
     new = servers.describe(instance, cell).priority or priority.ORDINARY
     of_guest = metadata.pop(priority.PENDING_KEY, old)
     if of_guest != new:
         metadata[priority.PENDING_KEY] = of_guest
     try:
         with cells.target(cell) as context:
-            billing.show(instance.metadata, name)
             instance.save(
                 expected_vm_state=[instance.vm_state],
                 expected_task_state=[None],

@@ -18,6 +18,8 @@ class Report(NamedTuple):
     modes: List[str]
     #: Why Nova's services would refuse to start.
     fault: Optional[str] = None
+    #: False for a Nova that has only the patches of release 1.0.0.
+    can_sell: bool = True
 
 
 def inspect() -> Optional[Report]:
@@ -36,4 +38,4 @@ def inspect() -> Optional[Report]:
             importlib.import_module(module)
     except seams.SeamError as error:
         return Report(modes, str(error))
-    return Report(modes)
+    return Report(modes, can_sell=loader.can_sell())

@@ -1,6 +1,7 @@
 """One cloud for all the tests of a run, started by the first that needs it.
 
-``host1`` mixes. ``host2`` does not, and has the two CPUs the other way round.
+``host1`` mixes, and sells its lent CPU. ``host2`` does neither, and has the
+two CPUs the other way round.
 """
 
 import atexit
@@ -28,7 +29,9 @@ def _start():
     """Return the cloud and its image, or the error that prevented them."""
     first, second = machine.two_cpus()
     layouts = [
-        compute.Layout(dedicated=first, shared=second, mix=True),
+        compute.Layout(
+            dedicated=first, shared=second, mix=True, selling='fixed'
+        ),
         compute.Layout(dedicated=second, shared=first, mix=False),
     ]
     lifetime = contextlib.ExitStack()
@@ -65,8 +68,9 @@ class TestCase(base.TestCase):
         for name, process in self.cloud.logs():
             self.addDetail(name, content.text_content(process.tail(25)))
 
-    def flavor(self, extra_specs=None):
-        return self.api.create_flavor(uuid.uuid4().hex, extra_specs or {})
+    def flavor(self, extra_specs=None, vcpus=1):
+        name = uuid.uuid4().hex
+        return self.api.create_flavor(name, extra_specs or {}, vcpus)
 
     def boot(self, extra_specs=None, hint=None, host='host1', name='vm'):
         """Boot a server whose guest rests, and return its id."""
@@ -98,5 +102,6 @@ class TestCase(base.TestCase):
         for controller_name in ('cpu', 'cpuset'):
             parent = vm.cgroup(controller_name).parent
             self.assertEqual(partition, f'/{parent.stem}')
-        self.assertEqual([allowed], vm.vcpu_affinity())
+        vcpus = int(root.findtext('vcpu'))
+        self.assertEqual([allowed] * vcpus, vm.vcpu_affinity())
         self.assertEqual(allowed, vm.emulator_affinity())

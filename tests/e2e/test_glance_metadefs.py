@@ -8,7 +8,7 @@ from tools.cloud import templates
 class TestMetadefs(base.TestCase):
     PROGRAMS = ('glance-api',)
 
-    def test_glance_offers_the_extra_spec_on_flavors_alone(self):
+    def test_glance_offers_the_extra_spec_and_the_hint(self):
         box = self.make_sandbox()
         config = templates.render('glance-api.conf', box.directory)
         folder = installation.SHIPPED / 'glance/metadefs'
@@ -26,13 +26,19 @@ class TestMetadefs(base.TestCase):
 
         # These are the calls that Horizon makes.
         self.assertEqual([], namespaces('OS::Glance::Image'))
-        (found,) = namespaces('OS::Nova::Flavor')
-        offered = client.request(
-            'GET',
-            f'{url}/{found["namespace"]}',
-            params={'resource_type': 'OS::Nova::Flavor'},
-        )['properties']
-        self.assertEqual(
-            {priority.EXTRA_SPEC: list(priority.ALL)},
-            {name: schema['enum'] for name, schema in offered.items()},
-        )
+        for resource_type, name, target in (
+            ('OS::Nova::Flavor', priority.EXTRA_SPEC, None),
+            ('OS::Nova::Server', priority.HINT, 'scheduler_hints'),
+        ):
+            (found,) = namespaces(resource_type)
+            (use,) = found['resource_type_associations']
+            self.assertEqual(target, use.get('properties_target'))
+            offered = client.request(
+                'GET',
+                f'{url}/{found["namespace"]}',
+                params={'resource_type': resource_type},
+            )['properties']
+            self.assertEqual(
+                {name: list(priority.ALL)},
+                {key: schema['enum'] for key, schema in offered.items()},
+            )

@@ -26,6 +26,7 @@ from nova_priority.manage import cells
 from tests import command
 from tests import eviction
 from tests.functional import base
+from tests.functional import selling
 
 EVIDENCE = {
     'signal_ratio': 0.25,
@@ -141,6 +142,23 @@ class EvictTestCase(base.CloudTestCase):
 
 
 class TestMoves(EvictTestCase):
+    def test_server_on_lent_cpus_goes_only_where_they_are_left(self):
+        for host in 'cde':
+            self.start_host(host, dedicated='8-11', selling='fixed')
+        flavor = self.make_flavor(selling.lent(5), 5)
+        server = self.boot(flavorRef=flavor, host='c')
+        self.boot(flavorRef=flavor, host='d')
+
+        self.report(eviction.series('c', server), *map(eviction.series, 'abd'))
+        self.assertEqual([SKIPPED, BLOCKED], self.outcomes(code=1))
+        self.assertEqual([], self.actions(server))
+
+        self.report(
+            eviction.series('c', server), *map(eviction.series, 'abde')
+        )
+        self.assertEqual([('requested', 'live-migrate', 'e')], self.outcomes())
+        self.arrive(server, 'e')
+
     def test_dry_run_then_one_move_then_the_cool_down(self):
         first = self.boot(hint='low', host='a')
         second = self.boot(base.LOW, host='a')

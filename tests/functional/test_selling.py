@@ -1,6 +1,7 @@
 """The sale of lent CPUs, beyond what ``core`` runs on each release."""
 
 import itertools
+import re
 import time
 import types
 
@@ -64,24 +65,50 @@ class RefusalTest(selling.SellingTestCase):
         server = self.boot_lent(host='a')
         forced = {'host': 'b', 'force': True}
 
-        def refuse(action, body):
-            self.api.microversion = '2.67'  # the last that can force
-            self.api.post_server_action(server, {action: body})
-            self.api.microversion = self.microversion
-            self.wait_until(lambda: statuses() == {'error'}, statuses)
-            self.wait_for(server, 'ACTIVE')
-            self.assert_lent_on('a', server)
+        # At this version the API can force a move, and waits for the answer.
+        self.api.microversion = '2.30'
+        self.assert_refused(
+            400,
+            ['move cannot be forced'],
+            self.api.post_server_action,
+            server,
+            {'os-migrateLive': {**forced, 'block_migration': 'auto'}},
+        )
+        self.wait_for(server, 'ACTIVE')
+        self.assert_lent_on('a', server)
 
-        def statuses():
-            found = self.api.api_get('/os-migrations').body['migrations']
-            return {each['status'] for each in found}
-
-        refuse('os-migrateLive', {**forced, 'block_migration': 'auto'})
-        self.force_down('a')
-        refuse('evacuate', forced)
+        self.api.force_down_service('a', 'nova-compute', True)
+        # Nova's fixture turns the cast into a call, which then may fail.
+        self.api.api_post(
+            f'/servers/{server}/action',
+            {'evacuate': forced},
+            check_response_status=[200, 500],
+        )
+        self.assertIn('move cannot be forced', self.stdlog.logger.output)
+        self.wait_until(
+            lambda: not self.instance(server).task_state, lambda: server
+        )
+        self.assert_lent_on('a', server)
+        self.assertEqual('active', self.instance(server).vm_state)
 
 
 class HostTest(selling.SellingTestCase):
+    def test_flavors_of_the_plan_boot(self):
+        self.start_host('a', selling='fixed')
+        line = 'plan --cpus 14 --dedicated 12 --allocation-ratio 8 -f json'
+        commands = command.run(*line.split()).json['flavors']
+        for text in commands.split('openstack flavor create')[1:]:
+            specs = dict(re.findall(r'--property (\S+)=(\S+)', text))
+            vcpus = int(re.search(r'--vcpus (\d+)', text)[1])
+            self.boot(flavorRef=self.make_flavor(specs, vcpus))
+        self.assert_claims(
+            {
+                ('a', 'PCPU'): 8,
+                ('a', 'VCPU'): 2,
+                (selling.child('a'), CLASS): 8,
+            }
+        )
+
     def test_host_that_lends_nothing_sells_nothing(self):
         self.start_host('a', mix=False, selling='fixed')
         self.assertEqual(['a'], list(self.providers()))
@@ -208,7 +235,7 @@ class BuildsTest(selling.SellingTestCase):
         )
         self.assertEqual(204, answer.status, answer.body)
 
-    def keep_changing_the_forecast(self):
+    def test_concurrent_builds_while_each_claim_changes_the_inventory(self):
         self.useFixture(
             fixtures.MockPatchObject(inventory, 'RAISE_SECONDS', 0)
         )
@@ -217,9 +244,6 @@ class BuildsTest(selling.SellingTestCase):
             'nova_priority.host.promise.read',
             lambda: promise.Promise(12, next(lendable), 0),
         )
-
-    def test_concurrent_builds_while_each_claim_changes_the_inventory(self):
-        self.keep_changing_the_forecast()
         self.start_host('a', selling='forecast')
         writes = []
         self.before_each_write(lambda: writes.append(time.sleep(0.05)))
@@ -227,17 +251,15 @@ class BuildsTest(selling.SellingTestCase):
         servers = [self.api.post_server(body)['id'] for body in bodies]
         for server in servers:
             self.wait_for(server, 'ACTIVE')
-        self.assert_claims({(selling.child('a'), CLASS): 12, ('a', 'VCPU'): 12})
+        self.assert_claims(
+            {(selling.child('a'), CLASS): 12, ('a', 'VCPU'): 12}
+        )
         self.assertGreaterEqual(len(writes), len(servers) // 2)
 
     def test_build_outlasts_endless_conflicts_and_errors(self):
-        self.keep_changing_the_forecast()
+        self.forecast(12)
         self.start_host('a', selling='forecast')
-        # Neither of the next two forecasts is the one that is stored.
-        self.stub_out(
-            'nova_priority.host.promise.read',
-            lambda: promise.Promise(12, 9, 0),
-        )
+        self.forecast(9)
         self.before_each_write(lambda: self.claim(1))
         self.boot_lent()
         self.assertIn('Placement answered 409', self.stdlog.logger.output)

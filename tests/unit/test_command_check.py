@@ -10,6 +10,7 @@ from nova_priority.agent import resource
 from nova_priority.agent import status
 from nova_priority.host import daemons
 from nova_priority.host import lease
+from nova_priority.host import promise
 from nova_priority.host import protection
 from nova_priority.host import writer
 from nova_priority.overrides import inspection
@@ -368,3 +369,41 @@ class TestAgent(HostTestCase):
         self.assertEqual(
             ('silent', []), (shown['host']['agent'], shown['resources'])
         )
+
+
+class TestSelling(HostTestCase):
+    OPTIONS = '[priority]\nlow_allocation_ratio = 2\nlow_inventory = '
+    WARNS = {'low inventory': 'warning'}
+
+    def details(self, mode):
+        found = self.assert_finds({}, more=self.OPTIONS + mode)
+        return found.get('low inventory')
+
+    def test_each_mode(self):
+        self.assertIsNone(self.details('off'))
+        self.assertIn('24 vCPUs, on 12 of the 12', self.details('Fixed'))
+        more = f'{self.OPTIONS}forecast'
+        self.assert_finds(self.WARNS, 'no recent forecast', more)
+        promise.write(promise.Promise(12, 7, 8), self.root)
+        self.assertIn('14 vCPUs, on 7 of the 12', self.details('forecast'))
+
+    def test_host_that_does_not_mix(self):
+        more = f'{self.OPTIONS}fixed\n{NO_MIXING}'
+        self.assert_finds(self.WARNS, 'lends no CPUs', more)
+
+    def test_bad_values_are_named(self):
+        for name, value in (
+            ('low_inventory', 'true'),
+            ('low_allocation_ratio', 'nan'),
+            ('low_allocation_ratio', '0'),
+            ('metadata_key', 'a/b'),
+        ):
+            self.assert_finds(
+                {'configuration': 'failure'},
+                name,
+                f'[priority]\n{name} = {value}',
+            )
+
+    def test_nova_with_the_patches_of_the_first_release(self):
+        self.inspect.return_value = inspection.Report(['patch'], None, False)
+        self.assert_finds({'overrides': 'warning'}, 'rest of the series')

@@ -6,6 +6,7 @@ import testtools
 from nova_priority import conf
 from nova_priority import cpus
 from nova_priority.conf import compute
+from nova_priority.conf import inventory
 from tests import command
 
 
@@ -28,6 +29,25 @@ class TestPlan(testtools.TestCase):
                 'exact': True,
             }
             self.assertEqual(wanted, {k: result.json[k] for k in wanted})
+
+    def test_selling_is_in_the_lines_only_when_asked_for(self):
+        path = pathlib.Path(self.useFixture(fixtures.TempDir()).path) / 'conf'
+        for flag, options, gain in (
+            ('', ('off', 1), (12, 12)),
+            ('--low-allocation-ratio 2', ('fixed', 2), (24, 14)),
+        ):
+            line = f'--cpus 14 --allocation-ratio 8 --dedicated 12 {flag}'
+            got = plan(f'{line} -f json').json
+            self.assertEqual(
+                gain, (got['gained_vcpus'], got['largest_lent_flavor'])
+            )
+            self.assertNotIn('low_inventory', got['nova_conf'])
+            text = plan(line).out
+            self.assertIn('resources:CUSTOM_LOW_PRIORITY_VCPU=8\n', text)
+            path.write_text(text[text.index('# For nova.conf') :])
+            self.assertEqual(
+                options, inventory.read(conf.load([f'--config-file={path}']))
+            )
 
     def test_high_overcommit(self):
         got = plan(
@@ -54,6 +74,7 @@ class TestPlan(testtools.TestCase):
             ('--cpus 14 --overcommit 2', 2, 'exactly two'),
             ('--cpus 99999999999', 2, '--cpus'),
             ('--allocation-ratio nan', 2, '--allocation-ratio'),
+            ('--low-allocation-ratio 1001', 2, 'from 0.01 to 1000'),
             ('--overcommit 1,5', 2, '--overcommit'),
             ('--reserved-set 3-1', 2, 'ends before it begins'),
         ]:

@@ -17,6 +17,7 @@ PURE = (
     'mixing',
     'pressure',
     'priority',
+    'recipe',
     'sizing',
     'stats',
     'weights',

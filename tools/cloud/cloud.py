@@ -68,10 +68,12 @@ class Cloud:
 def running(
     layouts: Sequence[compute.Layout],
     progress: Callable[[str], None] = lambda step: None,
+    stock: bool = False,
 ) -> Iterator[Cloud]:
     """Run a cloud whose hosts are ``host1``, ``host2`` and so on.
 
     :param progress: told of each step as it begins.
+    :param stock: whether nova-compute starts without our overrides.
     """
     with contextlib.ExitStack() as stack:
         box = stack.enter_context(sandbox.Sandbox('controller'))
@@ -94,7 +96,7 @@ def running(
         progress('Starting nova-api, -conductor, -scheduler and -compute')
         control.start_nova()
         for host in hosts:
-            host.start_nova()
+            host.start_nova(stock)
         control.wait_for_nova()
         for host in hosts:
             host.wait_for_nova(control.api)

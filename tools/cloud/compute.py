@@ -18,6 +18,8 @@ class Layout(NamedTuple):
     dedicated: int
     shared: int
     mix: bool
+    #: The value of ``low_inventory``. The ratio is 2.
+    selling: str = 'off'
 
 
 class Compute:
@@ -26,16 +28,7 @@ class Compute:
     ) -> None:
         self.sandbox = box
         self.name = box.hostname
-        self.layout = layout
-        own_config = templates.render(
-            'nova-compute.conf',
-            box.directory,
-            hostname=box.hostname,
-            address=box.address,
-            state_path=_STATE_PATH,
-            **layout._asdict(),
-        )
-        self.config_files = [common_config, own_config]
+        self._common_config = common_config
         # A live migration needs the same path to the disks on both hosts.
         (box.directory / 'nova/instances').mkdir(parents=True)
         box.path(_STATE_PATH).mkdir()
@@ -45,18 +38,48 @@ class Compute:
         # Where nova-priority's commands look when given no file.
         box.run('mkdir', '-p', '/etc/nova')
         box.run('mount', '-t', 'tmpfs', 'tmpfs', '/etc/nova')
-        box.path('/etc/nova/nova.conf').write_text(
-            '\n'.join(path.read_text() for path in self.config_files)
-        )
+        self._configure(layout)
         self.libvirtd = libvirtd.Libvirtd(box)
         self.libvirtd.install_hook(self.config_files)
 
-    def start_nova(self) -> None:
+    def _configure(self, layout: Layout) -> None:
+        self.layout = layout
+        own_config = templates.render(
+            'nova-compute.conf',
+            self.sandbox.directory,
+            hostname=self.name,
+            address=self.sandbox.address,
+            state_path=_STATE_PATH,
+            **layout._asdict(),
+        )
+        self.config_files = [self._common_config, own_config]
+        self.sandbox.path('/etc/nova/nova.conf').write_text(
+            '\n'.join(path.read_text() for path in self.config_files)
+        )
+
+    def start_nova(self, stock: bool = False) -> None:
+        """:param stock: whether to run Nova without our overrides."""
         self.process = self.sandbox.spawn(
             'nova-compute',
             'nova-compute',
             *controller.config_arguments(self.config_files),
+            env={'NOVA_PRIORITY_AUTOLOAD': '0'} if stock else None,
         )
+
+    def restart_nova(
+        self, client: api.Client, layout: Layout, stock: bool = False
+    ) -> None:
+        """Restart nova-compute, and wait until it has reported the host."""
+
+        def heartbeat() -> object:
+            path = f'/os-services?binary=nova-compute&host={self.name}'
+            return client.compute('GET', path)['services'][0]['updated_at']
+
+        self.process.stop()
+        before = heartbeat()
+        self._configure(layout)
+        self.start_nova(stock)
+        self.process.wait_until(lambda: heartbeat() != before, 'a heartbeat')
 
     def wait_for_nova(self, client: api.Client) -> None:
         """Wait until the scheduler can find the host."""

@@ -5,6 +5,8 @@ import shlex
 import signal
 import time
 
+from nova_priority import inventory
+from tools.cloud import api
 from tools.cloud import cloud
 from tools.cloud import compute
 from tools.cloud import guest
@@ -34,8 +36,8 @@ def run(keep: bool) -> None:
         print(f'[{time.monotonic() - started:3.0f} s] {step}', flush=True)
 
     dedicated, shared = machine.two_cpus()
-    layout = compute.Layout(dedicated, shared, mix=True)
-    with cloud.running([layout], progress) as stack:
+    layout = compute.Layout(dedicated, shared, mix=True, selling='fixed')
+    with cloud.running([layout], progress, stock=True) as stack:
 
         def openstack(command: str) -> None:
             progress(f'openstack {command}')
@@ -46,6 +48,16 @@ def run(keep: bool) -> None:
         openstack(f'image create --file {shlex.quote(str(disk))} tiny')
         for name, extra_specs in scenario.FLAVORS.items():
             openstack(_create_flavor(name, extra_specs))
+
+        progress('nova-compute is stock, and has one shared CPU')
+        openstack(_create_server(scenario.TOO_WIDE))
+        (refused,) = stack.api.servers()
+        fault = stack.api.wait_for_server(refused['id'], 'ERROR')['fault']
+        progress(f'Stock Nova says: {fault["message"].strip()}')
+        stack.api.delete_servers()
+
+        progress('Restarting nova-compute with nova-priority')
+        stack.hosts[_HOST].restart_nova(stack.api, layout)
         for server in scenario.SERVERS:
             openstack(_create_server(server))
         guests = _wait_for_guests(stack)
@@ -53,6 +65,7 @@ def run(keep: bool) -> None:
         print(f'\n{scenario.describe_host(dedicated, shared)}')
         domains = {server: vm.xml() for server, vm in guests.items()}
         print(scenario.placement_table(domains), end='\n\n')
+        print(f'In Placement:\n{_cpu_claims(stack.api)}', end='\n\n')
 
         progress('Measuring')
         results = measurement.measure(
@@ -73,7 +86,28 @@ def _create_flavor(name: str, extra_specs: dict[str, str]) -> str:
     properties = ''.join(
         f'--property {key}={value} ' for key, value in extra_specs.items()
     )
-    return f'flavor create --ram 32 --disk 1 {properties}{name}'
+    size = f'--vcpus {scenario.VCPUS.get(name, 1)} --ram 32 --disk 1'
+    return f'flavor create {size} {properties}{name}'
+
+
+def _cpu_claims(client: api.Client) -> str:
+    """Show each class of CPUs that Placement has, and how much is used."""
+    base = f'{api.PLACEMENT}/resource_providers'
+    rows = []
+    for provider in client.request('GET', base)['resource_providers']:
+        inventories, usages = (
+            client.request('GET', f'{base}/{provider["uuid"]}/{part}')[part]
+            for part in ('inventories', 'usages')
+        )
+        for name, each in sorted(inventories.items()):
+            if name.endswith('CPU'):
+                capacity = inventory.vcpus_for(
+                    each['total'] - each['reserved'], each['allocation_ratio']
+                )
+                rows.append(
+                    (provider['name'], name, str(capacity), str(usages[name]))
+                )
+    return scenario.table(('Provider', 'Class', 'Capacity', 'Used'), rows)
 
 
 def _create_server(server: scenario.Server) -> str:

@@ -7,6 +7,7 @@ import prettytable
 
 from nova_priority import cpus
 from nova_priority import domain
+from nova_priority import lent_flavor
 
 FLAVORS = {
     'high': {
@@ -16,7 +17,11 @@ FLAVORS = {
     },
     'low': {'hw:cpu_priority': 'low'},
     'plain': {},
+    'wide': {'hw:cpu_priority': 'low'},
+    'lent': lent_flavor.extra_specs(2),
 }
+#: The others have one vCPU, as the host has one shared CPU.
+VCPUS = {'wide': 2, 'lent': 2}
 
 
 class Server(NamedTuple):
@@ -27,15 +32,19 @@ class Server(NamedTuple):
 
 HIGH = Server('high', 'high')
 ORDINARY = Server('ordinary', 'plain')
-# Two of them, because one would just sit on the shared CPU.
-LOWS = (Server('low-1', 'low'), Server('low-2', 'plain', hint='low'))
+LENT = Server('lent', 'lent')
+# Several, because one would just sit on the shared CPU.
+LOWS = (Server('low-1', 'low'), Server('low-2', 'plain', hint='low'), LENT)
+#: What stock Nova has no host for.
+TOO_WIDE = Server('too-wide', 'wide')
 SERVERS = (*LOWS, ORDINARY, HIGH)
 
 
 def describe_host(dedicated: int, shared: int) -> str:
     return (
         f'The host has cpu_dedicated_set = {dedicated}, '
-        f'cpu_shared_set = {shared} and mixing on.'
+        f'cpu_shared_set = {shared} and mixing on. It sells its lent CPU '
+        'twice over.'
     )
 
 
@@ -57,9 +66,11 @@ def placement_table(domains: dict[Server, etree._Element]) -> str:
             (
                 server.name,
                 server.flavor,
+                root.findtext('vcpu'),
                 f'priority={server.hint}' if server.hint else '',
                 root.findtext('resource/partition', domain.PARTITIONS[None]),
                 cpus.to_spec(cpus.parse(cpuset)),
             )
         )
-    return table(('Server', 'Flavor', 'Hint', 'Partition', 'CPUs'), rows)
+    header = 'Server', 'Flavor', 'vCPUs', 'Hint', 'Partition', 'CPUs'
+    return table(header, rows)

@@ -42,6 +42,9 @@ class Simulation(base.ServersTestBase):
             cpu_shared_set=str(_SHARED),
             cpu_priority_mix_enable=True,
         )
+        self.flags(
+            group='priority', low_inventory='fixed', low_allocation_ratio=2
+        )
         self.start_compute(
             host_info=fakelibvirt.HostInfo(
                 cpu_nodes=1, cpu_sockets=1, cpu_cores=2, cpu_threads=1
@@ -61,7 +64,9 @@ class Simulation(base.ServersTestBase):
 
     def _boot(self, server: scenario.Server) -> etree._Element:
         flavor = self._create_flavor(
-            vcpu=1, memory_mb=32, extra_spec=scenario.FLAVORS[server.flavor]
+            vcpu=scenario.VCPUS.get(server.flavor, 1),
+            memory_mb=32,
+            extra_spec=scenario.FLAVORS[server.flavor],
         )
         body: dict[str, Any] = {
             'server': self._build_server(flavor_id=flavor, networks='none')

@@ -31,10 +31,14 @@ class SellingTest(selling.SellingTestCase):
         self.assert_no_host(flavorRef=self.lent_flavor())
 
         self.api.post_server(self.request(min_count=8))
-        self.assert_claims({(selling.child('a'), CLASS): 24, ('a', 'VCPU'): 16})
+        self.assert_claims(
+            {(selling.child('a'), CLASS): 24, ('a', 'VCPU'): 16}
+        )
         self.wait_until(
-            lambda: len(self.api.get_servers(search_opts={'status': 'ACTIVE'}))
-            == 11,
+            lambda: (
+                len(self.api.get_servers(search_opts={'status': 'ACTIVE'}))
+                == 11
+            ),
             self.api.get_servers,
         )
         self.update_resources('a')
@@ -127,7 +131,11 @@ class SellingTest(selling.SellingTestCase):
         self.resize_to(second, self.make_flavor())
         self.act(second, 'confirmResize')
         self.assert_claims(
-            {('a', 'VCPU'): 2, ('b', 'VCPU'): 2, (selling.child('b'), CLASS): 8}
+            {
+                ('a', 'VCPU'): 2,
+                ('b', 'VCPU'): 2,
+                (selling.child('b'), CLASS): 8,
+            }
         )
 
     def test_turning_the_option_off(self):
