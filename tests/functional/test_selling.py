@@ -153,6 +153,53 @@ class HostTest(selling.SellingTestCase):
         self.assertEqual(0, self.node('a').vcpus_used)
 
 
+class WayOutTest(selling.SellingTestCase):
+    def test_host_that_has_lost_the_package(self):
+        self.start_host('a', selling='fixed')
+        first, second = self.boot_lent(), self.boot_lent()
+        self.restart_as_stock('a')
+
+        self.assertEqual(24, self.capacity('a'))
+        self.boot()
+        flavor = self.lent_flavor()
+        self.assert_no_host(flavorRef=flavor)
+        self.assert_no_host(flavorRef=flavor, availability_zone='nova:a')
+        self.act(first, 'rebuild', {'imageRef': self.make_image()})
+
+        self.start_host('b', selling='fixed')
+        self.live_migrate(first, 'b')
+        self.resize_to(second, self.make_flavor())
+        self.act(second, 'confirmResize')
+        self.assert_claims(
+            {
+                ('a', 'VCPU'): 2,
+                ('b', 'VCPU'): 2,
+                (selling.child('b'), CLASS): 8,
+            }
+        )
+
+    def test_turning_the_option_off(self):
+        self.start_host('a', selling='fixed')
+        large, small = self.boot_lent(9), self.boot_lent(2)
+        self.restart_host('a', selling='off')
+        self.assertEqual(11, self.capacity('a'))
+
+        # Until the next report, Placement has room where that server was.
+        self.delete(small)
+        self.assert_claims({(selling.child('a'), CLASS): 9})
+        self.assert_no_host(flavorRef=self.lent_flavor(1))
+
+        self.update_resources('a')
+        self.assertEqual(9, self.capacity('a'))
+        self.start_host('b', selling='fixed')
+        self.live_migrate(large, 'b')
+        self.assert_lent_on('b', large, 9)
+
+        self.update_resources('a')
+        self.assertNotIn(selling.child('a'), self.providers())
+        self.boot(host='a')
+
+
 class ForecastTest(selling.SellingTestCase):
     def skip_ahead(self, module, seconds):
         clock = types.SimpleNamespace(
