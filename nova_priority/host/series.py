@@ -1,0 +1,226 @@
+"""Named series of numbers at five-minute steps, kept in an SQLite file.
+
+Each call opens the file and may wait for the disk, so the agent's loop must
+leave the calls to another thread or process.
+"""
+
+import contextlib
+import logging
+import math
+import os
+import pathlib
+import sqlite3
+from typing import Dict, Iterable, Iterator, List, Mapping, Optional
+
+LOG = logging.getLogger(__name__)
+
+#: The folder for what must outlast a reboot, relative to the root.
+STATE_DIR = 'var/lib/nova-priority'
+FORMAT = 1
+STEP_SECONDS = 300
+STEPS_PER_DAY = 24 * 60 * 60 // STEP_SECONDS
+
+#: For each step, the value of each series that has one.
+Samples = Mapping[int, Mapping[str, float]]
+
+_LOCK_WAIT_SECONDS = 10
+_DAMAGED_FILES_KEPT = 5
+# A turn counts the steps in the order in which they were written.
+_TABLES = (
+    'steps (step INTEGER PRIMARY KEY, turn INTEGER)',
+    'series (id INTEGER PRIMARY KEY, name TEXT UNIQUE, turn INTEGER)',
+    'samples (step INTEGER, id INTEGER, value REAL, PRIMARY KEY (step, id))'
+    ' WITHOUT ROWID',
+)
+
+
+class StoreError(Exception):
+    """The file cannot be used. The text names it and the cause."""
+
+
+class Damaged(StoreError):
+    """The file does not hold what we wrote."""
+
+
+def step_of(unix_time: float) -> int:
+    """Return the number of the step in which a time falls."""
+    return int(unix_time // STEP_SECONDS)
+
+
+class Store:
+    """One file. One process may add to it while others read.
+
+    Age is counted in steps written, and never by the clock. So a clock that
+    jumps ahead expires nothing. One that jumps back comes to steps that have
+    values already, and the larger value stays.
+
+    :param name: the file's name, without a suffix.
+    :param days: how many days' worth of steps to keep.
+    :param max_series: beyond this, the series written longest ago go.
+    """
+
+    def __init__(
+        self, root: pathlib.Path, name: str, days: int, max_series: int
+    ) -> None:
+        self.path = root.absolute() / STATE_DIR / f'{name}.sqlite'
+        self._max_steps = days * STEPS_PER_DAY
+        self._max_series = max_series
+
+    def add(self, samples: Samples) -> None:
+        """Store all of the samples or, even in a power cut, none of them.
+
+        A damaged file is set aside, and a new one is begun.
+
+        :raises StoreError: also for a file of a later format.
+        """
+        try:
+            self._add(samples)
+        except Damaged as error:
+            self.set_aside(error)
+            self._add(samples)
+
+    def read(
+        self, steps: range, names: Optional[Iterable[str]] = None
+    ) -> Dict[str, List[Optional[float]]]:
+        """Return some series, or all, with a value or None for each step.
+
+        A series that has no value in those steps is left out.
+
+        :param steps: consecutive steps.
+        :raises StoreError: but not if there is no file yet.
+        """
+        wanted = None if names is None else set(names)
+        with self._errors():
+            try:
+                self.path.stat()
+            except FileNotFoundError:
+                return {}
+            if not os.access(self.path, os.R_OK):
+                raise StoreError(f'Cannot read {self.path}. Run this as root.')
+            with self._transaction('DEFERRED') as db:
+                return _read(db, steps, wanted) if self._is_set_up(db) else {}
+
+    def set_aside(self, cause: Damaged) -> None:
+        """Rename a damaged file. Only the process that adds may call this."""
+        with self._errors():
+            for number in range(1, _DAMAGED_FILES_KEPT + 1):
+                aside = self.path.with_suffix(f'.damaged{number}')
+                if not aside.exists():
+                    self.path.rename(aside)
+                    LOG.warning('%s It is now %s.', cause, aside)
+                    return
+        raise StoreError(
+            f'{cause} That has happened {_DAMAGED_FILES_KEPT} times before. '
+            'Check the disk, and remove the files named *.damaged* there.'
+        )
+
+    def _add(self, samples: Samples) -> None:
+        with self._errors():
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            if not self.path.exists():
+                # Whoever can open the file could lock the agent out of it.
+                self.path.touch(0o600)
+            with self._transaction('IMMEDIATE') as db:
+                if not self._is_set_up(db):
+                    for table in _TABLES:
+                        db.execute(f'CREATE TABLE {table}')
+                    db.execute(f'PRAGMA user_version = {FORMAT}')
+                for step, values in samples.items():
+                    _insert(db, step, values)
+                _trim(db, self._max_steps, self._max_series)
+
+    def _is_set_up(self, db: sqlite3.Connection) -> bool:
+        (version,) = db.execute('PRAGMA user_version').fetchone()
+        if version > FORMAT:
+            raise StoreError(
+                f'{self.path} has format {version}, from a later release. '
+                'Upgrade nova-priority again, or move the file away.'
+            )
+        query = "SELECT count(*) FROM sqlite_master WHERE type = 'table'"
+        (tables,) = db.execute(query).fetchone()
+        if (version, tables) not in ((0, 0), (FORMAT, len(_TABLES))):
+            raise Damaged(f'{self.path} is damaged: it has other tables.')
+        return bool(tables)
+
+    @contextlib.contextmanager
+    def _transaction(self, kind: str) -> Iterator[sqlite3.Connection]:
+        db = sqlite3.connect(
+            f'{self.path.as_uri()}?mode=rw',
+            timeout=_LOCK_WAIT_SECONDS,
+            isolation_level=None,
+            uri=True,
+        )
+        # Closing rolls back whatever was not committed.
+        with contextlib.closing(db):
+            db.execute('PRAGMA synchronous = FULL')
+            db.execute(f'BEGIN {kind}')
+            yield db
+            db.execute('COMMIT')
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise StoreError(f'Cannot use {self.path}: {error}.') from error
+        except sqlite3.DatabaseError as error:
+            raise Damaged(f'{self.path} is damaged: {error}.') from error
+
+
+def _insert(
+    db: sqlite3.Connection, step: int, values: Mapping[str, float]
+) -> None:
+    values = {name: v for name, v in values.items() if math.isfinite(v)}
+    if not values:
+        return
+    query = 'SELECT coalesce(max(turn), 0) + 1 FROM steps'
+    (turn,) = db.execute(query).fetchone()
+    db.execute('INSERT OR REPLACE INTO steps VALUES (?, ?)', (step, turn))
+    rows = [
+        {'step': step, 'turn': turn, 'name': name, 'value': value}
+        for name, value in values.items()
+    ]
+    for statement in (
+        'INSERT OR IGNORE INTO series (name) VALUES (:name)',
+        'UPDATE series SET turn = :turn WHERE name = :name',
+        'INSERT OR REPLACE INTO samples SELECT :step, id, :value FROM series'
+        ' WHERE name = :name AND NOT EXISTS (SELECT 1 FROM samples'
+        ' WHERE step = :step AND id = series.id AND value >= :value)',
+    ):
+        db.executemany(statement, rows)
+
+
+def _trim(db: sqlite3.Connection, max_steps: int, max_series: int) -> None:
+    query = 'SELECT step FROM steps ORDER BY turn DESC LIMIT -1 OFFSET ?'
+    old_steps = db.execute(query, (max_steps,)).fetchall()
+    db.executemany('DELETE FROM samples WHERE step = ?', old_steps)
+    db.executemany('DELETE FROM steps WHERE step = ?', old_steps)
+    # Among equals the newest series goes, since it has the least to lose.
+    extra = 'SELECT id FROM series ORDER BY turn DESC, id LIMIT -1 OFFSET ?'
+    if db.execute(extra, (max_series,)).fetchall():
+        for table in ('samples', 'series'):
+            statement = f'DELETE FROM {table} WHERE id IN ({extra})'
+            db.execute(statement, (max_series,))
+
+
+def _read(
+    db: sqlite3.Connection, steps: range, wanted: Optional[Iterable[str]]
+) -> Dict[str, List[Optional[float]]]:
+    names = {
+        number: name
+        for number, name in db.execute('SELECT id, name FROM series')
+        if wanted is None or name in wanted
+    }
+    found: Dict[int, List[Optional[float]]] = {}
+    first = steps.start
+    query = 'SELECT step, id, value FROM samples WHERE step >= ? AND step < ?'
+    for step, number, value in db.execute(query, (first, steps.stop)):
+        if number not in names:
+            continue
+        # SQLite checks its pages' structure, but not what they hold.
+        if type(value) is not float or step not in steps:
+            raise sqlite3.DatabaseError('a sample is malformed')
+        if number not in found:
+            found[number] = [None] * len(steps)
+        found[number][step - first] = value
+    return {names[number]: values for number, values in found.items()}
