@@ -5,11 +5,13 @@ raises an exception whose text names the cause and the fix.
 """
 
 import argparse
+import importlib.util
 import inspect
 import math
 import re
 import textwrap
 from typing import Any, Iterable, Mapping, Sequence, TextIO, Tuple
+import urllib.parse
 
 from cliff import command
 from cliff import lister
@@ -36,6 +38,10 @@ class UsageError(BaseException):
     """
 
 
+class MissingExtra(Exception):
+    """A library that only some commands need is not installed."""
+
+
 def shorten_errors(parser: Any) -> None:
     """Report a mistake on the command line without the whole usage."""
 
@@ -58,6 +64,37 @@ def positive(text: str) -> float:
             '4 or 1.5'
         )
     return number
+
+
+def url(text: str) -> str:
+    """An argument that is the address of a web service."""
+    if '@' in text:
+        # It would show in the list of processes, and in our messages.
+        raise argparse.ArgumentTypeError(
+            'the URL holds a user name; put that and the password in ~/.netrc'
+        )
+    try:
+        parts = urllib.parse.urlsplit(text)
+        if (
+            parts.scheme in ('http', 'https')
+            and parts.hostname
+            and parts.port != 0
+        ):
+            if not (parts.query or parts.fragment):
+                return text
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(
+        f'{text!r} is not a URL such as http://192.0.2.5:9090'
+    )
+
+
+def require_extra(extra: str, module: str, library: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise MissingExtra(
+            f'{library} is missing. Install this package with its extra '
+            f'{extra!r}.'
+        )
 
 
 def keyword(text: str) -> str:

@@ -1,11 +1,9 @@
 """``nova-priority evict``."""
 
 import argparse
-import importlib.util
 import logging
 import pathlib
 from typing import Sequence, Tuple
-import urllib.parse
 
 from nova_priority.cmd import base
 from nova_priority.cmd import server
@@ -24,27 +22,8 @@ _WENT_WRONG = (
     policy.BLOCKED,
 )
 
-
-class MissingExtra(Exception):
-    """A library that only this command needs is not installed."""
-
-
-def _url(text: str) -> str:
-    if '@' in text:
-        # It would show in the list of processes, and in our messages.
-        raise argparse.ArgumentTypeError(
-            'the URL holds a user name; put that and the password in ~/.netrc'
-        )
-    try:
-        url = urllib.parse.urlsplit(text)
-        if url.scheme in ('http', 'https') and url.hostname and url.port != 0:
-            if not (url.query or url.fragment):
-                return text
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(
-        f'{text!r} is not a URL such as http://192.0.2.5:9090'
-    )
+#: Its place in the first release.
+MissingExtra = base.MissingExtra
 
 
 class Evict(server.Command, base.Lister):
@@ -66,7 +45,7 @@ class Evict(server.Command, base.Lister):
         parser.add_argument(
             '--prometheus',
             required=True,
-            type=_url,
+            type=base.url,
             metavar='URL',
             help='The Prometheus that scrapes the agents.',
         )
@@ -123,11 +102,7 @@ class Evict(server.Command, base.Lister):
     def take_action(
         self, args: argparse.Namespace
     ) -> Tuple[base.Row, Sequence[base.Row]]:
-        if importlib.util.find_spec('openstack') is None:
-            raise MissingExtra(
-                'openstacksdk is missing. Install this package with its extra '
-                "'evict'."
-            )
+        base.require_extra('evict', 'openstack', 'openstacksdk')
         from nova_priority.eviction import compute
         from nova_priority.eviction import placement
         from nova_priority.eviction import records
@@ -155,7 +130,7 @@ class Evict(server.Command, base.Lister):
 
 
 def _read_fleet(url: str, timeout: float) -> Sequence[fleet.Host]:
-    from nova_priority.eviction import prometheus
+    from nova_priority import prometheus
 
     hosts = fleet.parse(prometheus.query(url, fleet.QUERY, timeout))
     if not hosts:
