@@ -11,7 +11,6 @@ from prometheus_client import core as prometheus_core
 from nova_priority.agent import metrics_server
 from nova_priority.agent import resource
 from nova_priority.agent.readings import snapshot
-from nova_priority.agent.readings import usage
 from nova_priority.conf import agent as agent_conf
 
 PREFIX = 'nova_priority_'
@@ -81,8 +80,6 @@ class Exporter(resource.Resource[Address, Optional[OSError], None]):
     needs_loop = True
 
     _server: Optional[metrics_server.Server] = None
-    _last_scrape: Optional[usage.Reading] = None
-    _lent_seconds = 0.0
 
     @staticmethod
     def read_options(conf: cfg.ConfigOpts) -> Optional[Address]:
@@ -114,17 +111,3 @@ class Exporter(resource.Resource[Address, Optional[OSError], None]):
         if self._server:
             self._server.close()
             self._server = None
-
-    def metrics(self, host: snapshot.Snapshot) -> Iterator[resource.Metric]:
-        """Yield the one counter that is added up from scrape to scrape."""
-        reading = self.context.meter.read(host.domains, max_age=0.5)
-        last, self._last_scrape = self._last_scrape, reading
-        if last and reading.now > last.now:
-            lent = usage.lent_cpus(host, reading.rates_since(last))
-            self._lent_seconds += lent * (reading.now - last.now)
-        yield resource.Metric(
-            'cpu_lent_dedicated_seconds_total',
-            resource.COUNTER,
-            'CPU time that low VMs used on dedicated CPUs, as an estimate.',
-            [({}, self._lent_seconds)],
-        )

@@ -2,6 +2,7 @@
 
 from typing import Dict, Iterator
 
+from nova_priority import gain
 from nova_priority import priority
 from nova_priority.agent import resource
 from nova_priority.agent import status
@@ -18,7 +19,12 @@ _TIMES = (
 
 
 def vm_labels(vm: domains.Domain) -> Dict[str, str]:
-    return {'uuid': vm.uuid, 'domain': vm.name, 'priority': usage.class_of(vm)}
+    return {
+        'uuid': vm.uuid,
+        'domain': vm.name,
+        'priority': usage.class_of(vm),
+        gain.PROJECT_LABEL: vm.project_id,
+    }
 
 
 def of_usage(

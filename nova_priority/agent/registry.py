@@ -4,6 +4,7 @@ from typing import List, Type
 
 from nova_priority.agent import exporter
 from nova_priority.agent import resource
+from nova_priority.agent.accounts import accountant
 from nova_priority.agent.cpu import protection
 from nova_priority.agent.cpu import relief
 from nova_priority.agent.cpu import smt
@@ -26,5 +27,6 @@ RESOURCES: List[Type[resource.AnyResource]] = [
     disk.Disk,
     network.Network,
     reporter.Eviction,
+    accountant.Accountant,
     exporter.Exporter,
 ]

@@ -87,6 +87,9 @@ class Domain(NamedTuple):
     frozen: bool = False
     #: What Nova says that it is doing to the domain, and until what Unix time.
     announced: Tuple[Optional[str], int] = (None, 0)
+    #: From Nova's metadata. Each is empty if that does not give it.
+    project_id: str = ''
+    project_name: str = ''
 
     @property
     def vcpu_cpus(self) -> cpus.CPUSet:
@@ -218,10 +221,12 @@ def _load(path: str, revision: Tuple[int, int]) -> Optional[Domain]:
         for number, vcpu in enumerate(status.iterfind('vcpus/vcpu'))
     }
     pins = _pins(root)
+    server = _nova_metadata(root)
+    project_id, project_name = _project(server)
     return Domain(
         name=root.findtext('name', ''),
         uuid=root.findtext('uuid', ''),
-        server_name=_server_name(root),
+        server_name=server.findtext('{*}name', ''),
         priority=domain_xml.get_priority(root),
         pid=pid,
         vcpus={number: tid for number, tid in vcpus.items() if tid},
@@ -235,15 +240,26 @@ def _load(path: str, revision: Tuple[int, int]) -> Optional[Domain]:
         paused=status.get('state') == 'paused',
         frozen=status.get('reason') in ('migration', 'post-copy'),
         announced=domain_xml.announced_operation(root),
+        project_id=project_id,
+        project_name=project_name,
     )
 
 
-def _server_name(root: etree._Element) -> str:
+def _nova_metadata(root: etree._Element) -> etree._Element:
     # The namespace ends in a version, which differs between Nova's releases.
     for instance in root.iterfind('metadata/{*}instance'):
         if instance.tag.startswith('{http://openstack.org/xmlns/libvirt/nova'):
-            return instance.findtext('{*}name', '')
-    return ''
+            return instance
+    return etree.Element('instance')
+
+
+def _project(server: etree._Element) -> Tuple[str, str]:
+    project = server.find('{*}owner/{*}project')
+    if project is None:
+        return '', ''
+    # Nova writes N/A if it did not learn the name when it made the server.
+    name = '' if project.text == 'N/A' else project.text
+    return project.get('uuid', ''), name or ''
 
 
 def _job(status: etree._Element) -> Optional[str]:

@@ -35,6 +35,16 @@ STATUS = """\
 """
 
 
+def owner(project, version='1.1'):
+    """Return Nova's metadata, around a ``<n:project>`` element."""
+    return (
+        '<metadata><n:instance '
+        f'xmlns:n="http://openstack.org/xmlns/libvirt/nova/{version}">'
+        f'<n:owner><n:user uuid="user">me</n:user>{project}</n:owner>'
+        '</n:instance></metadata>'
+    )
+
+
 def _cpus(file):
     quota = file.read_text().split()[0]
     return None if quota in ('max', '-1') else int(quota) / 100000

@@ -112,7 +112,7 @@ class AgentTest(agent_base.TestCase):
     def test_class_counters_never_fall(self):
         first, second = self.add_vm('a', vcpus=2), self.add_vm('b')
         first.busy, first.eager, second.busy = 0.25, True, 1
-        self.start()
+        self.start([])
         self.assertEqual(0, self.metric('cpu_lent_seconds_total'))
         self.run_for(2)
         self.assertAlmostEqual(3, self.metric('cpu_lent_seconds_total'))

@@ -61,6 +61,17 @@ class FinderTest(agent_base.TestCase):
         fake.file.unlink()
         self.assertIsNone(vm.xml())
 
+    def test_project_as_each_release_of_nova_writes_it(self):
+        for version, project, expected in (
+            ('1.0', '<n:project uuid="id">a &amp; b</n:project>', 'id,a & b'),
+            ('1.1', '<n:project uuid="id">web</n:project>', 'id,web'),
+            ('1.1', '<n:project uuid="id">N/A</n:project>', 'id,'),
+            ('1.1', '', ','),
+        ):
+            self.add_vm('a', extra=agent_base.owner(project, version))
+            (vm,) = domains.Finder(self.finder.state_dir).find()
+            self.assertEqual(expected, f'{vm.project_id},{vm.project_name}')
+
     def test_cgroup_must_be_the_domains_own(self):
         scope = r'low_prio_machine.slice/machine-qemu\x2d1\x2da.scope'
         nested = 'a.partition/b.partition/qemu-1-a.libvirt-qemu'

@@ -1,0 +1,1 @@
+"""Accounts: who used the dedicated CPUs, and what could be sold."""
