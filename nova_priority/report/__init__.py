@@ -1,0 +1,1 @@
+"""What lending gains and costs over a period, for a host or a cloud."""
