@@ -31,10 +31,23 @@ def lendable(past: history.History) -> Curve:
 
 
 def left_idle(past: history.History) -> Curve:
-    """Return the dedicated CPUs that pinned VMs did not use."""
+    """Return the dedicated CPUs that pinned VMs did not use.
+
+    Hosts without a forecast would make that of the others look safer than it
+    is, so they count only where no host has one.
+    """
+
+    def idle(its: history.Window) -> Optional[float]:
+        if its.dedicated_cpus is None or its.pinned is None:
+            return None
+        return max(its.dedicated_cpus - its.pinned / its.covered, 0)
+
+    with_forecast = _add_up(
+        past, lambda its: None if its.lendable_cpus is None else idle(its)
+    )
     return [
-        None if cpus is None or used is None else max(cpus - used, 0)
-        for cpus, used in zip(dedicated(past), pinned(past))
+        of_all if of_some is None else of_some
+        for of_some, of_all in zip(with_forecast, _add_up(past, idle))
     ]
 
 

@@ -48,7 +48,8 @@ table { width: 100%; margin-top: 8px; border-collapse: collapse;
 th { color: #556274; font-weight: 600 }
 th, td { padding: 6px 8px; text-align: right }
 td { border-top: 1px solid #e8ecf1; white-space: nowrap }
-.text { text-align: left; white-space: normal; overflow-wrap: anywhere }
+.text { min-width: 15em; text-align: left; white-space: normal;
+  overflow-wrap: anywhere }
 .total tbody tr:last-child { font-weight: 700 }
 """
 
@@ -134,7 +135,7 @@ def _charts(
     estimated = ' (estimate)' * report.total.lent_is_estimate
     yield _chart(
         'Use of the dedicated CPUs',
-        'In CPUs. The space below the line stayed idle.',
+        'In CPUs. The gap below the line was left unused.',
         past,
         chart.Layer('Pinned VMs', _BLUE, curves.pinned(past)),
         chart.Layer(
@@ -155,7 +156,7 @@ def _charts(
     )
     yield _chart(
         f'Lending by project{estimated}',
-        'In CPUs.',
+        'In CPUs.' if report.projects else 'No lending was seen.',
         past,
         *_project_layers(report, past),
     )

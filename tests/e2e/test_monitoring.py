@@ -8,8 +8,10 @@ import pathlib
 import re
 import subprocess
 
+import libvirt
 from lxml import etree
 
+from nova_priority.host import promise
 from tests.e2e import base
 from tests.e2e import test_agent_host
 from tools.cloud import guest
@@ -29,6 +31,17 @@ PORTS = [
 ]
 
 
+def set_project(vm, project):
+    """Give a running guest the owner that Nova's metadata would."""
+    vm.domain.setMetadata(
+        libvirt.VIR_DOMAIN_METADATA_ELEMENT,
+        f'<instance><owner><project uuid="{project}">{project.upper()}'
+        '</project></owner></instance>',
+        'nova',
+        'http://openstack.org/xmlns/libvirt/nova/1.1',
+    )
+
+
 def dashboard_queries():
     """Yield the queries, with what Grafana would put for its variables."""
     dashboard = json.loads(DASHBOARD.read_text())
@@ -41,6 +54,7 @@ def dashboard_queries():
                 target['expr']
                 .replace('$instance', hosts['allValue'])
                 .replace('$__rate_interval', '1m')
+                .replace('$__range', '6h')
             )
 
 
@@ -70,6 +84,7 @@ class MonitoringTest(base.TestCase):
         host.daemon.connection.defineXML(
             etree.tostring(root, encoding='unicode')
         ).create()
+        set_project(low, 'web')
         host.agent.configure(
             cpu_waterline=100,
             memory_reclaim_free_percent=1,
@@ -80,6 +95,7 @@ class MonitoringTest(base.TestCase):
             eviction_memory_available_percent=100,
         )
         host.agent.start()
+        promise.write(promise.Promise(1, 1, 0), box.path('/'))
 
     def test_rules_and_dashboard_find_the_agents_metrics(self):
         box = self.make_sandbox()

@@ -21,6 +21,7 @@ from nova_priority import gain
 from nova_priority.host import accounts
 from nova_priority.host import cgroups
 from nova_priority.host import series
+from nova_priority.report import curves
 from nova_priority.report import history
 from nova_priority.report import summary
 from nova_priority.report import targets
@@ -280,6 +281,22 @@ class TargetsTest(testtools.TestCase):
         )
         self.assertIsNone(report.total.ratio)
         self.assertIn('no forecast for 1 of 3 hosts', ' '.join(report.notes))
+
+    def test_forecast_is_charted_against_the_same_hosts(self):
+        use = {gain.DEDICATED: 12, gain.PINNED: 600}
+        scraped = [self.target(name, [0, 1], name, **use) for name in 'ab']
+        scraped[0].values[1][gain.LENDABLE] = 8
+        hosts = list(targets.hosts(scraped, self.PERIOD))
+        past = history.History(self.PERIOD, hosts, {})
+        self.assertEqual([None, 8, None, None], curves.lendable(past))
+        self.assertEqual([20, 10, None, None], curves.left_idle(past))
+
+    def test_agent_of_the_first_release_has_lent_an_unknown_time(self):
+        first = targets.Target({'instance': 'first'})
+        first.values[0] = {targets.UNACCOUNTED: 300}
+        self.assertEqual(
+            {'cn1': 1, 'first': None}, self.lent(first, self.target('a', [0]))
+        )
 
 
 class BadReplyTest(ReportTest):
