@@ -158,6 +158,8 @@ class AgentTest(base.TestCase):
         self.start()
         labels = {'uuid': self.low.domain.UUIDString(), 'priority': 'low'}
         before = self.low.schedstat()
+        # A scrape may reuse a reading of the last half second.
+        time.sleep(0.5)
         run = self.agent.metric('vm_vcpu_run_seconds_total', **labels)
         wait = self.agent.metric('vm_vcpu_wait_seconds_total', **labels)
         after = self.low.schedstat()

@@ -94,10 +94,10 @@ class MonitoringTest(base.TestCase):
             eviction_after_seconds=1,
             eviction_memory_available_percent=100,
         )
-        host.agent.start()
         promise.write(promise.Promise(1, 1, 0), box.path('/'))
+        host.agent.start()
 
-    def test_rules_and_dashboard_find_the_agents_metrics(self):
+    def test_rules_dashboard_and_report_find_the_agents_metrics(self):
         box = self.make_sandbox()
         monitor = prometheus.Prometheus(box, ['127.0.0.1:9847'], [RULES])
         monitor.start()
@@ -121,3 +121,8 @@ class MonitoringTest(base.TestCase):
             self.fail(f'No data for {sorted(wanted)}')
         (group,) = monitor.get('rules')['groups']
         self.assertEqual({'ok'}, {rule['health'] for rule in group['rules']})
+
+        command = 'nova-priority', 'report', f'--prometheus={prometheus.URL}'
+        (host,) = json.loads(box.run(*command, '-f', 'json').stdout)['hosts']
+        self.assertEqual(box.hostname, host['host'])
+        self.assertNotIn(None, host.values())

@@ -22,6 +22,7 @@ WITHOUT_SCENE = {
     'memory_reclaim': 'It asks for memory back, and leaves nothing to undo.',
     'eviction': 'It only reports.',
     'metrics': 'It only reports.',
+    'accounts': 'It only reports.',
 }
 DAMAGE = {
     'cut short': lambda file: file.write_text(file.read_text()[:20]),
