@@ -1,0 +1,1 @@
+"""How many dedicated CPUs will be idle, judged from their past use."""
