@@ -10,6 +10,7 @@ from nova_priority.agent.cpu import smt
 from nova_priority.agent.cpu import waterline
 from nova_priority.agent.disk import limiter as disk
 from nova_priority.agent.eviction import reporter
+from nova_priority.agent.forecast import forecaster
 from nova_priority.agent.memory import oom
 from nova_priority.agent.memory import protection as memory_protection
 from nova_priority.agent.memory import reclaim
@@ -25,6 +26,7 @@ RESOURCES: List[Type[resource.AnyResource]] = [
     reclaim.Reclaim,
     disk.Disk,
     network.Network,
+    forecaster.Forecaster,
     reporter.Eviction,
     exporter.Exporter,
 ]

@@ -1,5 +1,6 @@
 """An agent on a host of plain files, with a clock and a /proc of our own."""
 
+from concurrent import futures
 import itertools
 import os
 import re
@@ -15,6 +16,8 @@ from nova_priority.agent import core
 from nova_priority.agent import loop
 from nova_priority.agent import registry
 from nova_priority.agent import resource
+from nova_priority.agent.forecast import launcher
+from nova_priority.agent.forecast import worker
 from nova_priority.host import partitions
 from nova_priority.host import procfs
 from nova_priority.host import writer
@@ -38,6 +41,13 @@ STATUS = """\
 def _cpus(file):
     quota = file.read_text().split()[0]
     return None if quota in ('max', '-1') else int(quota) / 100000
+
+
+def forecast_at_once(root, request):
+    """Stand in for the forecast's process, which our clock would outrun."""
+    job = futures.Future()
+    job.set_result(worker.serve(root, request))
+    return job
 
 
 class FakeVM:
@@ -143,6 +153,7 @@ class TestCase(testtools.TestCase):
             (procfs, 'threads', lambda pid: [pid]),
             (procfs, 'RunClock', self._fake_clock),
             (os.path, 'exists', self._fake_exists),
+            (launcher, 'start', forecast_at_once),
         ):
             self.useFixture(fixtures.MockPatchObject(owner, name, fake))
         layout = self.host.partitions()

@@ -20,6 +20,7 @@ from tests.unit import agent_base
 WITHOUT_SCENE = {
     'network': 'Its limits are no files. tests/e2e holds it to these rules.',
     'memory_reclaim': 'It asks for memory back, and leaves nothing to undo.',
+    'forecast': 'It only reports.',
     'eviction': 'It only reports.',
     'metrics': 'It only reports.',
 }

@@ -25,6 +25,13 @@ REPOSITORY = pathlib.Path(__file__).resolve().parents[2]
 #: The programs of the Python environment that we run in.
 BIN = pathlib.Path(sys.executable).parent
 
+_STATE = pathlib.Path('/var/lib/nova-priority')
+_COPY_ON_WRITE = (
+    'layers=$(mktemp -d -p /run); cd "$layers"; mkdir upper work; '
+    'mount -t overlay overlay "$0" '
+    '-o "lowerdir=$0,upperdir=$layers/upper,workdir=$layers/work"'
+)
+
 
 class CommandError(RuntimeError):
     """A program in a sandbox failed."""
@@ -171,12 +178,7 @@ class Sandbox:
 
     def copy_on_write(self, folder: Argument) -> None:
         """Keep the sandbox's changes to a folder from reaching the machine."""
-        script = (
-            'layers=$(mktemp -d -p /run); cd "$layers"; mkdir upper work; '
-            'mount -t overlay overlay "$0" '
-            '-o "lowerdir=$0,upperdir=$layers/upper,workdir=$layers/work"'
-        )
-        self.run('sh', '-ec', script, folder)
+        self.run('sh', '-ec', _COPY_ON_WRITE, folder)
         if pathlib.Path(folder) == pathlib.Path('/etc'):
             self.bind(self._hosts, '/etc/hosts')
 
@@ -257,6 +259,7 @@ class Sandbox:
             f'echo {shlex.quote(self.hostname)} >/proc/sys/kernel/hostname',
             shlex.join(['mount', '--bind', self._add_host(), '/etc/hosts']),
             'mount -t tmpfs -o mode=755 tmpfs /run',
+            *_mount_state(),
             *self._mount_cgroups(),
             shlex.join(['touch', str(ready)]),
             'exec sleep infinity',
@@ -296,6 +299,15 @@ class Sandbox:
             if filesystem == 'cgroup' and len(controllers) > 1:
                 for controller in controllers:
                     yield f'ln -s {path} {cgroups.MOUNT_POINT}/{controller}'
+
+
+def _mount_state() -> Iterator[str]:
+    """Keep an agent's history apart from that of the machine's own agent."""
+    if not _STATE.is_dir():
+        # Not even the mount point may be left on the machine.
+        yield shlex.join(['sh', '-ec', _COPY_ON_WRITE, str(_STATE.parent)])
+        yield f'mkdir {_STATE}'
+    yield f'mount -t tmpfs -o mode=755 tmpfs {_STATE}'
 
 
 def search_path() -> str:

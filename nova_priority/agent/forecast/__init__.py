@@ -1,0 +1,1 @@
+"""Records what the pinned VMs use, and promises the CPUs that they leave."""

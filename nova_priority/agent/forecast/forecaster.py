@@ -1,0 +1,173 @@
+"""The resource that keeps nova-compute's copy of the forecast fresh."""
+
+import math
+import time
+from typing import Dict, NamedTuple, Optional, Tuple
+
+from oslo_config import cfg
+
+from nova_priority import cpus
+from nova_priority.agent import resource
+from nova_priority.agent.forecast import outlook
+from nova_priority.agent.forecast import pinned
+from nova_priority.agent.forecast import worker
+from nova_priority.agent.readings import snapshot
+from nova_priority.conf import compute as compute_conf
+from nova_priority.forecast import rule
+from nova_priority.host import promise
+from nova_priority.host import series
+from nova_priority.host import topology
+
+# Waking a little after each step's end keeps a slewing clock from waking us
+# twice in one step.
+_MARGIN_SECONDS = 1
+
+
+class Tenancy(NamedTuple):
+    """Who holds the dedicated CPUs."""
+
+    #: The dedicated CPUs that are not isolated.
+    cpus: int
+    #: How many of those each VM holds, by the name of its series.
+    vms: Dict[str, int]
+    #: All dedicated CPUs that the VMs hold, as Placement counts them.
+    pinned_cpus: int
+
+
+class Seen(NamedTuple):
+    tenancy: Tenancy
+    answer: Optional[outlook.Answer]
+    failure: Optional[str]
+
+
+def tenancy_of(vms: pinned.VMs, lendable: cpus.CPUSet) -> Tenancy:
+    return Tenancy(
+        len(lendable),
+        {name: len(vm.cpus & lendable) for name, vm in vms.items()},
+        len(frozenset().union(*(vm.cpus for vm in vms.values()))),
+    )
+
+
+def adjust(answer: Optional[outlook.Answer], now: Tenancy) -> rule.Forecast:
+    """Count each VM that a forecast did not know as fully busy."""
+    known: Dict[str, int] = {}
+    lendable, new_vms = rule.Forecast(now.cpus, ())
+    if answer and answer.request.cpus == now.cpus:
+        known = answer.request.vms
+        lendable, new_vms = answer.forecast
+    unknown = {
+        name: held for name, held in now.vms.items() if known.get(name) != held
+    }
+    return rule.Forecast(
+        max(lendable - sum(unknown.values()), 0),
+        tuple(name for name in now.vms if name in unknown or name in new_vms),
+    )
+
+
+class Forecaster(
+    resource.Resource[cpus.CPUSet, Seen, Optional[promise.Promise]]
+):
+    """Its options are the dedicated CPUs.
+
+    A release leaves the promise in place, so that a restart of the agent does
+    not change the host's inventory. Without an agent it soon goes stale.
+    """
+
+    name = 'forecast'
+    needs_loop = True
+
+    def __init__(self, context: resource.Context) -> None:
+        super().__init__(context)
+        self._sampler = pinned.Sampler()
+        self._outlook = outlook.Outlook(context.root)
+        self._generation: Optional[Tuple[int, int]] = None
+        self._tenancy = Tenancy(0, {}, 0)
+        self._sample_at = -math.inf
+        self._written: Optional[promise.Promise] = None
+
+    @staticmethod
+    def read_options(conf: cfg.ConfigOpts) -> Optional[cpus.CPUSet]:
+        return compute_conf.host_cpus(conf, frozenset()).dedicated or None
+
+    def observe(self, host: snapshot.Snapshot) -> Seen:
+        if host.generation != self._generation:
+            self._follow(host)
+        if host.now >= self._sample_at:
+            self._sample(host.now)
+        self._outlook.poll(host.now)
+        return Seen(self._tenancy, self._outlook.answer, self._outlook.failure)
+
+    def decide(self, seen: Seen) -> resource.Plan[Optional[promise.Promise]]:
+        tenancy, answer, failure = seen
+        if tenancy.vms and not (answer or failure):
+            # A lower figure for this moment could stay for an hour, since
+            # nova-compute is slow to raise it.
+            return resource.Plan('has not read the history')
+        lendable, new_vms = adjust(answer, tenancy)
+        made = promise.Promise(tenancy.cpus, lendable, tenancy.pinned_cpus)
+        if failure is None:
+            summary = rule.describe(
+                tenancy.cpus, lendable, len(tenancy.vms), len(new_vms)
+            )
+            return resource.Plan(summary, detail=made)
+        missing = resource.MissingFeature(
+            'history',
+            f'The forecast counts every pinned VM as fully busy. {failure}',
+            f'See that /{series.STATE_DIR} is writable and has room. The '
+            'agent tries again every five minutes.',
+        )
+        summary = f'no history; {lendable} of {tenancy.cpus} CPUs hold no VM'
+        return resource.Plan(summary, missing=[missing], detail=made)
+
+    def apply(
+        self,
+        plan: resource.Plan[Optional[promise.Promise]],
+        host: snapshot.Snapshot,
+    ) -> None:
+        if self.writer.dry_run:
+            return
+        if self._outlook.is_due(host.now):
+            request = worker.Request(
+                self._tenancy.cpus,
+                self._tenancy.vms,
+                step=series.step_of(time.time()) - 1,
+                samples=(),
+                dedicated=sorted(self.options),
+            )
+            self._outlook.ask(request, host.now)
+        if plan.detail:
+            self._publish(plan.detail)
+
+    def release(self, host: snapshot.Snapshot) -> None:
+        # By the time that we run again, the forecast may be old.
+        self._outlook.answer, self._outlook.is_wanted = None, True
+
+    def _follow(self, host: snapshot.Snapshot) -> None:
+        sysfs = self.context.root / 'sys/devices/system'
+        lendable = self.options - topology.isolated_cpus(sysfs)
+        vms = pinned.find(host.domains, self.options)
+        self._sampler.follow(vms)
+        tenancy = tenancy_of(vms, lendable)
+        if tenancy != self._tenancy:
+            self._tenancy, self._outlook.is_wanted = tenancy, True
+        self._generation = host.generation
+
+    def _sample(self, now: float) -> None:
+        unix_time = time.time()
+        use = self._sampler.take(now)
+        if use:
+            middle = unix_time - series.STEP_SECONDS / 2
+            self._outlook.record(series.step_of(middle), use)
+        left = series.STEP_SECONDS - unix_time % series.STEP_SECONDS
+        self._sample_at = now + left + _MARGIN_SECONDS
+        self._outlook.is_wanted, self._written = True, None
+
+    def _publish(self, made: promise.Promise) -> None:
+        path = self.context.root / promise.FILE
+        if made == self._written and path.exists():
+            return
+        try:
+            promise.write(made, self.context.root)
+            self._written = made
+        except OSError as error:
+            self.writer.fail(str(path), f'Cannot write the forecast: {error}')
