@@ -11,7 +11,6 @@ import subprocess
 import libvirt
 from lxml import etree
 
-from nova_priority.host import promise
 from tests.e2e import base
 from tests.e2e import test_agent_host
 from tools.cloud import guest
@@ -94,7 +93,6 @@ class MonitoringTest(base.TestCase):
             eviction_after_seconds=1,
             eviction_memory_available_percent=100,
         )
-        promise.write(promise.Promise(1, 1, 0), box.path('/'))
         host.agent.start()
 
     def test_rules_dashboard_and_report_find_the_agents_metrics(self):

@@ -16,6 +16,7 @@ from nova_priority.agent import core
 from nova_priority.agent import loop
 from nova_priority.agent import registry
 from nova_priority.agent import resource
+from nova_priority.agent.accounts import journal
 from nova_priority.agent.forecast import launcher
 from nova_priority.agent.forecast import worker
 from nova_priority.host import partitions
@@ -164,6 +165,8 @@ class TestCase(testtools.TestCase):
             (procfs, 'RunClock', self._fake_clock),
             (os.path, 'exists', self._fake_exists),
             (launcher, 'start', forecast_at_once),
+            # Its thread must end before the host's folder is removed.
+            (journal, 'atexit', mock.Mock(register=self.addCleanup)),
         ):
             self.useFixture(fixtures.MockPatchObject(owner, name, fake))
         layout = self.host.partitions()

@@ -94,7 +94,6 @@ class AccountsTest(agent_base.TestCase):
         )
         self.agent.recover()
         self.agent.cycle()
-        self.addCleanup(self.accountant.journal.wait)
 
     def settle(self):
         self.assertTrue(self.accountant.journal.wait(60))
