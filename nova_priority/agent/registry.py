@@ -4,12 +4,14 @@ from typing import List, Type
 
 from nova_priority.agent import exporter
 from nova_priority.agent import resource
+from nova_priority.agent.accounts import accountant
 from nova_priority.agent.cpu import protection
 from nova_priority.agent.cpu import relief
 from nova_priority.agent.cpu import smt
 from nova_priority.agent.cpu import waterline
 from nova_priority.agent.disk import limiter as disk
 from nova_priority.agent.eviction import reporter
+from nova_priority.agent.forecast import forecaster
 from nova_priority.agent.memory import oom
 from nova_priority.agent.memory import protection as memory_protection
 from nova_priority.agent.memory import reclaim
@@ -25,6 +27,8 @@ RESOURCES: List[Type[resource.AnyResource]] = [
     reclaim.Reclaim,
     disk.Disk,
     network.Network,
+    forecaster.Forecaster,
     reporter.Eviction,
+    accountant.Accountant,
     exporter.Exporter,
 ]

@@ -8,6 +8,7 @@ import pathlib
 import re
 import subprocess
 
+import libvirt
 from lxml import etree
 
 from tests.e2e import base
@@ -29,6 +30,17 @@ PORTS = [
 ]
 
 
+def set_project(vm, project):
+    """Give a running guest the owner that Nova's metadata would."""
+    vm.domain.setMetadata(
+        libvirt.VIR_DOMAIN_METADATA_ELEMENT,
+        f'<instance><owner><project uuid="{project}">{project.upper()}'
+        '</project></owner></instance>',
+        'nova',
+        'http://openstack.org/xmlns/libvirt/nova/1.1',
+    )
+
+
 def dashboard_queries():
     """Yield the queries, with what Grafana would put for its variables."""
     dashboard = json.loads(DASHBOARD.read_text())
@@ -41,6 +53,7 @@ def dashboard_queries():
                 target['expr']
                 .replace('$instance', hosts['allValue'])
                 .replace('$__rate_interval', '1m')
+                .replace('$__range', '6h')
             )
 
 
@@ -70,6 +83,7 @@ class MonitoringTest(base.TestCase):
         host.daemon.connection.defineXML(
             etree.tostring(root, encoding='unicode')
         ).create()
+        set_project(low, 'web')
         host.agent.configure(
             cpu_waterline=100,
             memory_reclaim_free_percent=1,
@@ -81,7 +95,7 @@ class MonitoringTest(base.TestCase):
         )
         host.agent.start()
 
-    def test_rules_and_dashboard_find_the_agents_metrics(self):
+    def test_rules_dashboard_and_report_find_the_agents_metrics(self):
         box = self.make_sandbox()
         monitor = prometheus.Prometheus(box, ['127.0.0.1:9847'], [RULES])
         monitor.start()
@@ -105,3 +119,8 @@ class MonitoringTest(base.TestCase):
             self.fail(f'No data for {sorted(wanted)}')
         (group,) = monitor.get('rules')['groups']
         self.assertEqual({'ok'}, {rule['health'] for rule in group['rules']})
+
+        command = 'nova-priority', 'report', f'--prometheus={prometheus.URL}'
+        (host,) = json.loads(box.run(*command, '-f', 'json').stdout)['hosts']
+        self.assertEqual(box.hostname, host['host'])
+        self.assertNotIn(None, host.values())

@@ -1,5 +1,6 @@
 """An agent on a host of plain files, with a clock and a /proc of our own."""
 
+from concurrent import futures
 import itertools
 import os
 import re
@@ -15,6 +16,9 @@ from nova_priority.agent import core
 from nova_priority.agent import loop
 from nova_priority.agent import registry
 from nova_priority.agent import resource
+from nova_priority.agent.accounts import journal
+from nova_priority.agent.forecast import launcher
+from nova_priority.agent.forecast import worker
 from nova_priority.host import partitions
 from nova_priority.host import procfs
 from nova_priority.host import writer
@@ -35,9 +39,26 @@ STATUS = """\
 """
 
 
+def owner(project, version='1.1'):
+    """Return Nova's metadata, around a ``<n:project>`` element."""
+    return (
+        '<metadata><n:instance '
+        f'xmlns:n="http://openstack.org/xmlns/libvirt/nova/{version}">'
+        f'<n:owner><n:user uuid="user">me</n:user>{project}</n:owner>'
+        '</n:instance></metadata>'
+    )
+
+
 def _cpus(file):
     quota = file.read_text().split()[0]
     return None if quota in ('max', '-1') else int(quota) / 100000
+
+
+def forecast_at_once(root, request):
+    """Stand in for the forecast's process, which our clock would outrun."""
+    job = futures.Future()
+    job.set_result(worker.serve(root, request))
+    return job
 
 
 class FakeVM:
@@ -143,6 +164,9 @@ class TestCase(testtools.TestCase):
             (procfs, 'threads', lambda pid: [pid]),
             (procfs, 'RunClock', self._fake_clock),
             (os.path, 'exists', self._fake_exists),
+            (launcher, 'start', forecast_at_once),
+            # Its thread must end before the host's folder is removed.
+            (journal, 'atexit', mock.Mock(register=self.addCleanup)),
         ):
             self.useFixture(fixtures.MockPatchObject(owner, name, fake))
         layout = self.host.partitions()
