@@ -52,7 +52,14 @@ def dump_sales(offered: int, sold: int) -> Dict[str, str]:
 
 
 def sells(stats: Mapping[str, str]) -> bool:
-    return int(stats.get(OFFERED_KEY, 0)) > 0
+    """Tell whether a host offers lent CPUs, and is not oversold.
+
+    When a server leaves an oversold host, Placement has room until the host's
+    next update. If we sold that room, the host would never drain.
+    """
+    return int(stats.get(OFFERED_KEY, 0)) >= max(
+        int(stats.get(SOLD_KEY, 0)), 1
+    )
 
 
 def left_to_sell(stats: Mapping[str, str]) -> int:

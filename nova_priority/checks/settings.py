@@ -9,6 +9,7 @@ from nova_priority import cpus
 from nova_priority import mixing
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
+from nova_priority.conf import billing as billing_conf
 from nova_priority.conf import compute as compute_conf
 from nova_priority.conf import inventory as inventory_conf
 from nova_priority.host import topology
@@ -27,6 +28,7 @@ def validate(conf: cfg.ConfigOpts) -> None:
         raise our_conf.InvalidConfig(
             'An option refers to itself through a $.'
         ) from None
+    billing_conf.read_key(conf)
     inventory_conf.read(conf)
     # Only a host with the extra 'agent' can import the agent's resources.
     if importlib.util.find_spec('prometheus_client'):

@@ -1,13 +1,16 @@
 """The option that shows a hinted priority to its owner, and to billing."""
 
+import re
+from typing import Optional
+
 from oslo_config import cfg
+
+from nova_priority.conf import agent as agent_conf
 
 OPTS = {
     'priority': [
         cfg.StrOpt(
             'metadata_key',
-            # Nova's API takes no other keys, so none other could be changed.
-            regex=r'^[a-zA-Z0-9_:. -]{0,255}$',
             help="""
 The key of a server's metadata in which to show a priority that comes from a
 hint or from ``nova-priority server set``. Unset, nothing is written.
@@ -19,3 +22,15 @@ priority. Set this on the API nodes, and where you run ``server set``.
         ),
     ]
 }
+
+
+def read_key(conf: cfg.ConfigOpts) -> Optional[str]:
+    """:raises InvalidConfig: if Nova's API would not take the key."""
+    # As a regex of the option, this would keep nova-compute from starting.
+    key = agent_conf.get(conf, 'metadata_key')
+    if key and not re.fullmatch(r'[a-zA-Z0-9_:. -]{1,255}', key):
+        raise agent_conf.invalid(
+            'metadata_key',
+            f'{key!r} is not up to 255 letters, digits, spaces or _:.-',
+        )
+    return key

@@ -9,7 +9,6 @@ import nova.conf
 from oslo_log import log as logging
 
 from nova_priority import conf as our_conf
-from nova_priority.conf import agent as agent_conf
 from nova_priority.conf import billing as billing_conf
 
 CONF = nova.conf.CONF
@@ -20,7 +19,7 @@ LOG = logging.getLogger(__name__)
 def show(metadata: MutableMapping[str, str], name: Optional[str]) -> None:
     """Write the priority, or remove it if the name is None."""
     try:
-        key = agent_conf.get(CONF, 'metadata_key')
+        key = billing_conf.read_key(CONF)
     except our_conf.InvalidConfig as error:
         # A mistake in a label must not keep a server from starting.
         LOG.error("The priority is left out of a server's metadata. %s", error)

@@ -69,9 +69,7 @@ class Provider:
         self._store(state, inventory.covering(state.stored, sold))
 
     def delete(self) -> None:
-        if self._request('delete', self._url, may_be_absent=True) is not None:
-            # From 26.0.0, a provider that is cached but gone fails each claim.
-            self._client.clear_provider_cache()
+        self._request('delete', self._url, may_be_absent=True)
 
     def usages_of_node(self) -> Dict[str, int]:
         """Return the usage of each class that the node's own provider has."""
@@ -103,7 +101,12 @@ class Provider:
         self, state: State, wanted: Optional[inventory.Inventory]
     ) -> None:
         if wanted is None:
-            self.delete()
+            try:
+                self.delete()
+            finally:
+                # From 26.0.0, a provider that is cached but gone fails each
+                # claim. It may be gone even if we got no answer.
+                self._client.clear_provider_cache()
             return
         if wanted.matches(state.stored):
             return

@@ -249,7 +249,9 @@ SEAMS = (
     ),
     Seam(
         'tracker',
-        TRACKER,
+        # Only this driver sells. The tracker's own file ends differently from
+        # release to release, so a patch of it would fit few of them.
+        DRIVER,
         'Report the lent CPUs that a host sells',
         (
             Assumption(

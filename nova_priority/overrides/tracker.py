@@ -9,6 +9,7 @@ import types
 from typing import Any, Dict
 
 from nova import objects
+from nova.compute import resource_tracker
 from oslo_log import log as logging
 
 from nova_priority import lent_flavor
@@ -65,5 +66,6 @@ def _get_usage_dict(call: wrapping.Call) -> Dict[str, Any]:
 
 
 def override(module: types.ModuleType) -> None:
-    wrapping.wrap(module.ResourceTracker, '_update', _update)
-    wrapping.wrap(module.ResourceTracker, '_get_usage_dict', _get_usage_dict)
+    tracker = resource_tracker.ResourceTracker
+    wrapping.wrap(tracker, '_update', _update)
+    wrapping.wrap(tracker, '_get_usage_dict', _get_usage_dict)

@@ -1,5 +1,9 @@
 """How a priority reaches its owner, billing and quotas."""
 
+import types
+
+import fixtures
+
 from tests import command
 from tests.functional import base
 from tests.functional import selling
@@ -35,6 +39,11 @@ class MetadataKeyTest(base.CloudTestCase):
         self.set_priority(server, '--priority=low')
         self.assertEqual({'a': 'b', KEY: 'low'}, self.metadata(server))
 
+    def test_bad_key_is_logged_and_stops_no_server(self):
+        self.flags(group='priority', metadata_key='cpu/priority')
+        self.assertEqual({}, self.metadata(self.boot(hint='low')))
+        self.assertIn('Invalid [priority] metadata', self.stdlog.logger.output)
+
     def test_key_is_never_read_back(self):
         self.flags(group='priority', metadata_key=KEY)
         server = self.boot(metadata={KEY: 'low'})
@@ -68,6 +77,15 @@ class UnifiedLimitsTest(selling.SellingTestCase):
         }
         of_project = {self.api.project_id: {f'class:{selling.CLASS}': 12}}
         self.useFixture(fixture.LimitFixture(registered, of_project))
+        # Later releases ask Keystone whether a limit of 0 is a registered one.
+        keystone = self.useFixture(
+            fixtures.MockPatch(
+                'nova.limit.utils._identity_client', create=True
+            )
+        ).mock()
+        keystone.registered_limits.return_value = [
+            types.SimpleNamespace(resource_name=name) for name in registered
+        ]
 
     def test_project_has_a_quota_of_lent_vcpus_beside_its_others(self):
         self.start_host('a', selling='fixed')

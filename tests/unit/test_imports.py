@@ -12,18 +12,23 @@ import nova_priority
 PURE = (
     'cpus',
     'domain',
+    'gain',
     'inventory',
     'lent_flavor',
     'mixing',
     'pressure',
     'priority',
     'recipe',
+    *('report.chart', 'report.curves', 'report.export', 'report.history'),
+    *('report.page', 'report.summary', 'report.targets', 'report.words'),
     'sizing',
     'stats',
     'weights',
 )
 #: Decisions. They may import the types of what others read for them.
 DECISIONS = (
+    'agent.accounts.interval',
+    'agent.accounts.totals',
     'agent.cpu.budgets',
     'agent.disk.fair_share',
     'agent.eviction.policy',

@@ -4,6 +4,7 @@ import io
 
 import fixtures
 from nova.cmd import manage
+from nova.scheduler.client import report
 
 from tests.functional import base
 from tests.functional import selling
@@ -113,3 +114,18 @@ class SellingTest(selling.SellingTestCase):
         (service,) = self.api.get_services('nova-compute', 'a')
         self.api.api_delete(f'/os-services/{service["id"]}')
         self.assertEqual({}, self.providers())
+
+    def test_host_builds_on_although_its_provider_went_unanswered(self):
+        self.start_host('a', selling='fixed')
+        delete = report.SchedulerReportClient.delete
+
+        def unanswered(*args, **kwargs):
+            delete(*args, **kwargs)
+            raise TimeoutError
+
+        with fixtures.MockPatchObject(
+            report.SchedulerReportClient, 'delete', unanswered
+        ):
+            self.restart_host('a', selling='off')
+        self.assertEqual(['a'], list(self.providers()))
+        self.boot()
