@@ -29,10 +29,11 @@ class Reader:
         """:raises BadLine: for the first cell that is no amount."""
         text = ''.join(cells)
         self._expects_points |= '.' in text
-        # Most rows need no closer look, which takes ten times as long.
+        # Most rows need no closer look, which takes much longer.
         with contextlib.suppress(ValueError):
-            row = list(map(float, cells))
-            if math.isfinite(sum(row)) and min(row) >= 0 and '_' not in text:
+            row = [float(cell or GAP) for cell in cells]
+            is_odd = '_' in text or math.inf in row
+            if not (is_odd or any(each < 0 for each in row)):
                 return row
         return [self._read_cell(line, cell.strip()) for cell in cells]
 
@@ -54,7 +55,8 @@ class Reader:
                 line,
                 cell,
                 'is not a number of CPUs. Write 0 or more without a unit, '
-                'such as 1.5, or nothing if there is no sample.',
+                'such as 1.5, or nothing if there is no sample. Remove any '
+                "column that is not a VM's.",
             )
         if _MAYBE_THOUSANDS.fullmatch(text):
             self._doubt = self._doubt or times.BadLine(

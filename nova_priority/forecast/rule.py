@@ -10,12 +10,13 @@ import math
 import operator
 from typing import (
     Iterable,
-    List,
     Mapping,
     NamedTuple,
     Optional,
     Sequence,
+    Set,
     Tuple,
+    cast,
 )
 
 HOURS = 24
@@ -68,12 +69,14 @@ def forecast(cpus: int, vms: Mapping[str, VM]) -> Forecast:
     new, known = [], []
     unmeasured = set(range(steps))
     for name, vm in vms.items():
-        use = [*[None] * (steps - len(vm.use)), *vm.use[-steps:]]
-        gaps = {step for step, each in enumerate(use) if each is None}
+        use = vm.use[-steps:]
+        if len(use) < steps:
+            use = [*[None] * (steps - len(use)), *use]
+        gaps = _gaps(use)
         if steps - len(gaps) < ENOUGH_DAYS * DAY:
             new.append(name)
         else:
-            known.append(_without_gaps(use, vm.cpus))
+            known.append(_bounded(use, gaps, vm.cpus))
             unmeasured &= gaps
     # A step in which no VM was measured says nothing, so it is left out.
     need = _high_level(
@@ -107,7 +110,19 @@ def _high_level(weighted: Iterable[Tuple[float, float]]) -> float:
     return 0
 
 
-def _without_gaps(use: Sequence[Optional[float]], cpus: int) -> List[float]:
-    """Take a VM to have been at its peak wherever it has no sample."""
+def _gaps(use: Sequence[Optional[float]]) -> Set[int]:
+    if None not in use:
+        return set()
+    return {step for step, each in enumerate(use) if each is None}
+
+
+def _bounded(
+    use: Sequence[Optional[float]], gaps: Set[int], cpus: int
+) -> Sequence[float]:
+    """Keep a VM's use within its CPUs, and fill its gaps with its peak."""
+    whole = cast(Sequence[float], use)
+    # Most VMs need neither, and this test takes a third of the time.
+    if not gaps and max(whole) <= cpus:
+        return whole
     peak = min(max(filter(None, use), default=0), cpus)
     return [peak if each is None or each > peak else each for each in use]

@@ -212,6 +212,8 @@ def _read(
         if wanted is None or name in wanted
     }
     found: Dict[int, List[Optional[float]]] = {}
+    # Equal values share one object, which saves most of the memory.
+    shared: Dict[float, float] = {}
     first = steps.start
     query = 'SELECT step, id, value FROM samples WHERE step >= ? AND step < ?'
     for step, number, value in db.execute(query, (first, steps.stop)):
@@ -222,5 +224,5 @@ def _read(
             raise sqlite3.DatabaseError('a sample is malformed')
         if number not in found:
             found[number] = [None] * len(steps)
-        found[number][step - first] = value
+        found[number][step - first] = shared.setdefault(value, value)
     return {names[number]: values for number, values in found.items()}

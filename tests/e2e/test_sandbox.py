@@ -30,6 +30,17 @@ class SandboxTest(base.TestCase):
         self.assertFalse(other.path(top / 'mine').exists())
         self.assertFalse((top / 'mine').exists())
 
+    def test_the_agents_history_is_private(self):
+        folder = pathlib.Path('/var/lib/nova-priority')
+        existed = folder.exists()
+        one, other = self.make_sandbox(), self.make_sandbox()
+
+        one.run('touch', folder / 'mine')
+
+        self.assertFalse(other.path(folder / 'mine').exists())
+        self.assertFalse((folder / 'mine').exists())
+        self.assertEqual(existed, folder.exists())
+
     def test_network_is_loopback_only(self):
         links = self.make_sandbox().run('ip', '-brief', 'link', 'show', 'up')
 

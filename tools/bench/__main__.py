@@ -19,6 +19,7 @@ SUITES = (
     'agent',
     'startup',
     'nova',
+    'forecast',
 )
 
 
@@ -72,11 +73,22 @@ def main() -> None:
         help='seconds to spend on retaking samples that other programs '
         'disturbed (default: %(default)s)',
     )
+    parser.add_argument(
+        '--traces',
+        type=pathlib.Path,
+        metavar='DIR',
+        help='folder of the Bitbrains traces, for the forecast',
+    )
     args = parser.parse_args()
 
     args.output.mkdir(parents=True, exist_ok=True)
     options = suite.Options(
-        args.rounds, args.seconds, args.seed, args.output, args.patience
+        args.rounds,
+        args.seconds,
+        args.seed,
+        args.output,
+        args.patience,
+        args.traces,
     )
     for name in args.suites or SUITES:
         module = importlib.import_module(f'tools.bench.{name}')

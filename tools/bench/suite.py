@@ -34,6 +34,8 @@ class Options(NamedTuple):
     output: pathlib.Path
     #: Seconds to spend in all on waiting for a busy machine to calm down.
     patience: float = 0
+    #: The folder that holds ``traces.MONTHS``.
+    traces: Optional[pathlib.Path] = None
 
 
 def require(*programs: str) -> None:

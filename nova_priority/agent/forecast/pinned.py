@@ -8,6 +8,9 @@ from nova_priority.host import domains
 from nova_priority.host import procfs
 from nova_priority.host import series
 
+#: Few distinct values take little memory when the history is read.
+DECIMALS = 3
+
 # A shorter time says little of its step, and a longer one hides peaks.
 _SHORTEST_SECONDS = series.STEP_SECONDS / 2
 _LONGEST_SECONDS = series.STEP_SECONDS * 1.5
@@ -65,7 +68,7 @@ class Sampler:
         if not _SHORTEST_SECONDS <= elapsed <= _LONGEST_SECONDS:
             return {}
         return {
-            name: (seconds - before[name]) / elapsed
+            name: round((seconds - before[name]) / elapsed, DECIMALS)
             for name, seconds in self._seconds.items()
             if name in before
         }
