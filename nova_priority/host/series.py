@@ -10,7 +10,9 @@ import math
 import os
 import pathlib
 import sqlite3
-from typing import Dict, Iterable, Iterator, List, Mapping, Optional
+import struct
+from typing import Dict, Iterable, Iterator, List, Mapping, Optional, Tuple
+import zlib
 
 LOG = logging.getLogger(__name__)
 
@@ -25,13 +27,16 @@ Samples = Mapping[int, Mapping[str, float]]
 
 _LOCK_WAIT_SECONDS = 10
 _DAMAGED_FILES_KEPT = 5
-# A turn counts the steps in the order in which they were written.
+# A turn counts the steps in the order in which they were written. A step's
+# samples share one row, since a row for each is far slower to read.
 _TABLES = (
-    'steps (step INTEGER PRIMARY KEY, turn INTEGER)',
-    'series (id INTEGER PRIMARY KEY, name TEXT UNIQUE, turn INTEGER)',
-    'samples (step INTEGER, id INTEGER, value REAL, PRIMARY KEY (step, id))'
-    ' WITHOUT ROWID',
+    'steps (step INTEGER PRIMARY KEY, turn INTEGER, checksum INTEGER,'
+    ' samples BLOB)',
+    'series (id INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT UNIQUE,'
+    ' turn INTEGER)',
 )
+# The id of a series, and its value.
+_SAMPLE = struct.Struct('<Id')
 
 
 class StoreError(Exception):
@@ -125,9 +130,11 @@ class Store:
                     for table in _TABLES:
                         db.execute(f'CREATE TABLE {table}')
                     db.execute(f'PRAGMA user_version = {FORMAT}')
-                for step, values in samples.items():
-                    _insert(db, step, values)
-                _trim(db, self._max_steps, self._max_series)
+                query = 'SELECT coalesce(max(turn), 0) + 1 FROM series'
+                (first,) = db.execute(query).fetchone()
+                for turn, (step, values) in enumerate(samples.items(), first):
+                    _insert(db, turn, step, values, self._max_series)
+                _trim(db, self._max_steps)
 
     def _is_set_up(self, db: sqlite3.Connection) -> bool:
         (version,) = db.execute('PRAGMA user_version').fetchone()
@@ -136,8 +143,10 @@ class Store:
                 f'{self.path} has format {version}, from a later release. '
                 'Upgrade nova-priority again, or move the file away.'
             )
-        query = "SELECT count(*) FROM sqlite_master WHERE type = 'table'"
-        (tables,) = db.execute(query).fetchone()
+        (tables,) = db.execute(
+            'SELECT count(*) FROM sqlite_master'
+            " WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
+        ).fetchone()
         if (version, tables) not in ((0, 0), (FORMAT, len(_TABLES))):
             raise Damaged(f'{self.path} is damaged: it has other tables.')
         return bool(tables)
@@ -168,39 +177,71 @@ class Store:
 
 
 def _insert(
-    db: sqlite3.Connection, step: int, values: Mapping[str, float]
+    db: sqlite3.Connection,
+    turn: int,
+    step: int,
+    values: Mapping[str, float],
+    max_series: int,
 ) -> None:
     values = {name: v for name, v in values.items() if math.isfinite(v)}
     if not values:
         return
-    query = 'SELECT coalesce(max(turn), 0) + 1 FROM steps'
-    (turn,) = db.execute(query).fetchone()
-    db.execute('INSERT OR REPLACE INTO steps VALUES (?, ?)', (step, turn))
-    rows = [
-        {'step': step, 'turn': turn, 'name': name, 'value': value}
-        for name, value in values.items()
-    ]
-    for statement in (
-        'INSERT OR IGNORE INTO series (name) VALUES (:name)',
-        'UPDATE series SET turn = :turn WHERE name = :name',
-        'INSERT OR REPLACE INTO samples SELECT :step, id, :value FROM series'
-        ' WHERE name = :name AND NOT EXISTS (SELECT 1 FROM samples'
-        ' WHERE step = :step AND id = series.id AND value >= :value)',
-    ):
-        db.executemany(statement, rows)
-
-
-def _trim(db: sqlite3.Connection, max_steps: int, max_series: int) -> None:
-    query = 'SELECT step FROM steps ORDER BY turn DESC LIMIT -1 OFFSET ?'
-    old_steps = db.execute(query, (max_steps,)).fetchall()
-    db.executemany('DELETE FROM samples WHERE step = ?', old_steps)
-    db.executemany('DELETE FROM steps WHERE step = ?', old_steps)
+    db.executemany(
+        'UPDATE series SET turn = ? WHERE name = ?',
+        [(turn, name) for name in values],
+    )
+    known = set(_names(db).values())
+    db.executemany(
+        'INSERT INTO series (turn, name) VALUES (?, ?)',
+        [(turn, name) for name in values if name not in known],
+    )
     # Among equals the newest series goes, since it has the least to lose.
-    extra = 'SELECT id FROM series ORDER BY turn DESC, id LIMIT -1 OFFSET ?'
-    if db.execute(extra, (max_series,)).fetchall():
-        for table in ('samples', 'series'):
-            statement = f'DELETE FROM {table} WHERE id IN ({extra})'
-            db.execute(statement, (max_series,))
+    db.execute(
+        'DELETE FROM series WHERE id NOT IN'
+        ' (SELECT id FROM series ORDER BY turn DESC, id LIMIT ?)',
+        (max_series,),
+    )
+    old: Dict[int, float] = {}
+    for _, samples in _rows(db, range(step, step + 1)):
+        old.update(samples)
+    packed = b''.join(
+        _SAMPLE.pack(
+            number,
+            max(old.get(number, -math.inf), values.get(name, -math.inf)),
+        )
+        for number, name in _names(db).items()
+        if number in old or name in values
+    )
+    db.execute(
+        'INSERT OR REPLACE INTO steps VALUES (?, ?, ?, ?)',
+        (step, turn, zlib.crc32(packed, step), packed),
+    )
+
+
+def _trim(db: sqlite3.Connection, max_steps: int) -> None:
+    db.execute(
+        'DELETE FROM steps WHERE step IN'
+        ' (SELECT step FROM steps ORDER BY turn DESC LIMIT -1 OFFSET ?)',
+        (max_steps,),
+    )
+
+
+def _names(db: sqlite3.Connection) -> Dict[int, str]:
+    return dict(db.execute('SELECT id, name FROM series'))
+
+
+def _rows(
+    db: sqlite3.Connection, steps: range
+) -> Iterator[Tuple[int, Iterable[Tuple[int, float]]]]:
+    """Yield each stored step, with its series' ids and their values."""
+    for step, checksum, packed in db.execute(
+        'SELECT step, checksum, samples FROM steps WHERE step BETWEEN ? AND ?',
+        (steps.start, steps.stop - 1),
+    ):
+        # SQLite checks its pages' structure, but not what they hold.
+        if type(packed) is not bytes or zlib.crc32(packed, step) != checksum:
+            raise sqlite3.DatabaseError(f'step {step} fails its checksum')
+        yield step, _SAMPLE.iter_unpack(packed)
 
 
 def _read(
@@ -208,21 +249,18 @@ def _read(
 ) -> Dict[str, List[Optional[float]]]:
     names = {
         number: name
-        for number, name in db.execute('SELECT id, name FROM series')
+        for number, name in _names(db).items()
         if wanted is None or name in wanted
     }
     found: Dict[int, List[Optional[float]]] = {}
     # Equal values share one object, which saves most of the memory.
     shared: Dict[float, float] = {}
-    first = steps.start
-    query = 'SELECT step, id, value FROM samples WHERE step >= ? AND step < ?'
-    for step, number, value in db.execute(query, (first, steps.stop)):
-        if number not in names:
-            continue
-        # SQLite checks its pages' structure, but not what they hold.
-        if type(value) is not float or step not in steps:
-            raise sqlite3.DatabaseError('a sample is malformed')
-        if number not in found:
-            found[number] = [None] * len(steps)
-        found[number][step - first] = shared.setdefault(value, value)
+    for step, samples in _rows(db, steps):
+        index = step - steps.start
+        for number, value in samples:
+            if number not in found:
+                if number not in names:
+                    continue
+                found[number] = [None] * len(steps)
+            found[number][index] = shared.setdefault(value, value)
     return {names[number]: values for number, values in found.items()}

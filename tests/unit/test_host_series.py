@@ -74,6 +74,12 @@ class StoreTest(testtools.TestCase):
             self.read(count=3),
         )
 
+    def test_a_series_never_inherits_the_samples_of_one_that_went(self):
+        self.store.add({NOW: {'a': 1, 'b': 2, 'c': 3}})
+        for number, name in enumerate('def', 1):
+            self.store.add({NOW + number: {'a': 1, 'b': 2, name: 4}})
+        self.assertEqual([None] * 3 + [4], self.read(count=4)['f'])
+
     def test_a_wrong_clock_expires_nothing(self):
         self.fill(NOW, 100)
         self.fill(NOW + 400 * DAY, 10, value=7)
@@ -108,7 +114,7 @@ class StoreTest(testtools.TestCase):
         self.fill(NOW, 1)
         with self.connect() as db:
             db.execute('BEGIN IMMEDIATE')
-            db.execute('UPDATE samples SET value = 9')
+            db.execute('DELETE FROM steps')
             self.assertEqual({'a': [1]}, self.read())
 
     def test_a_locked_file_is_not_taken_for_damaged(self):
@@ -142,7 +148,11 @@ class StoreTest(testtools.TestCase):
 
     def test_damage_that_sqlite_does_not_see(self):
         self.fill(NOW, 1)
-        for damage in ("UPDATE samples SET value = 'x'", 'DROP TABLE steps'):
+        for damage in (
+            'UPDATE steps SET samples = zeroblob(12)',
+            "UPDATE steps SET samples = 'x'",
+            'DROP TABLE steps',
+        ):
             with self.connect() as db:
                 db.execute(damage)
             self.assertRaises(series.Damaged, self.read)
