@@ -12,6 +12,7 @@ import nova_priority
 PURE = (
     'cpus',
     'domain',
+    *('forecast.amounts', 'forecast.rule', 'forecast.times'),
     'gain',
     'inventory',
     'lent_flavor',
