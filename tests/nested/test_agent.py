@@ -1,5 +1,6 @@
 """The agent as a systemd service, with no slice units and no hook."""
 
+import json
 import urllib.request
 
 from prometheus_client import parser
@@ -30,6 +31,10 @@ def metric(name):
         for sample in family.samples
         if sample.name == f'nova_priority_{name}'
     )
+
+
+def ask(command):
+    return json.loads(base.run(base.BIN / 'nova-priority', command, '-fjson'))
 
 
 def unit_property(name):
@@ -139,6 +144,29 @@ class AgentTest(base.TestCase):
         waiting.until(lambda: metric('reliefs_total') > reliefs, 'relief')
         self.assertBecomes(base.PROTECTED, base.weights)
         self.assertBecomes([ALL_CPUS], first.vcpu_affinity)
+
+    def test_forecast_and_accounts_work_within_the_unit(self):
+        self.configure(low_allocation_ratio=2)
+        self.boot('high', base.HIGH, cpuset='2', pinned=True)
+        self.boot('low', base.LOW, busy=True, cpuset='4-5')
+        self.start_agent()
+
+        self.assertBecomes(22, lambda: metric('sellable_vcpus'))
+        forecast = ask('forecast')
+        self.assertEqual(
+            (11, 1), (forecast['lendable_cpus'], forecast['pinned_cpus'])
+        )
+        self.assertEqual(0, metric('feature_missing'))
+        waiting.until(
+            lambda: metric('cpu_lent_dedicated_seconds_total') > 4, 'lending'
+        )
+
+        # It saves the accounts as it stops.
+        base.run('systemctl', 'stop', base.AGENT)
+        total = ask('report')['total']
+        self.assertEqual(22, total['sellable_vcpus'])
+        self.assertEqual(base.V2, total['lent_is_estimate'])
+        self.assertGreater(total['lent_cpu_hours'], 0)
 
     def test_bad_option_stops_the_service_for_good(self):
         self.configure(cpu_waterline='half')
