@@ -4,7 +4,6 @@ Both hosts and controllers import this, so it imports neither side.
 """
 
 import json
-import math
 from typing import NamedTuple, Optional
 
 # The metrics, without the prefix nova_priority_. A host's own file has these
@@ -50,8 +49,3 @@ def project_of(series: str) -> Optional[Project]:
     if not series.startswith(_PROJECT_SERIES):
         return None
     return Project(*json.loads(series[len(_PROJECT_SERIES) :]))
-
-
-def sellable_vcpus(lendable_cpus: float, ratio: float) -> int:
-    """Return the capacity that Placement makes of so many CPUs."""
-    return math.floor(lendable_cpus * ratio)

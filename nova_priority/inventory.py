@@ -33,7 +33,7 @@ def expected_idle(lendable: int, foreseen: int, allocated: int) -> int:
     return max(lendable - max(allocated - foreseen, 0), 0)
 
 
-def vcpus_for(cpus: int, ratio: float) -> int:
+def vcpus_for(cpus: float, ratio: float) -> int:
     # Placement rounds a capacity down.
     return int(cpus * ratio)
 

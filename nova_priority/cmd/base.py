@@ -19,6 +19,7 @@ from cliff import show
 from oslo_config import cfg
 
 from nova_priority import conf
+from nova_priority.conf import inventory as inventory_conf
 
 Row = Sequence[Any]
 
@@ -95,6 +96,16 @@ def require_extra(extra: str, module: str, library: str) -> None:
             f'{library} is missing. Install this package with its extra '
             f'{extra!r}.'
         )
+
+
+def low_ratio(text: str) -> float:
+    """An argument that low_allocation_ratio could be set to."""
+    least, most = inventory_conf.RATIO_RANGE
+    if not least <= positive(text) <= most:
+        raise argparse.ArgumentTypeError(
+            f'{text!r} is not from {least} to {most}'
+        )
+    return float(text)
 
 
 def keyword(text: str) -> str:

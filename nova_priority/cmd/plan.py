@@ -29,15 +29,6 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _low_ratio(text: str) -> float:
-    least, most = inventory_conf.RATIO_RANGE
-    if not least <= base.positive(text) <= most:
-        raise argparse.ArgumentTypeError(
-            f'{text!r} is not from {least} to {most}'
-        )
-    return float(text)
-
-
 def _cpu_set(text: str) -> cpus.CPUSet:
     try:
         return cpus.parse(text)
@@ -96,7 +87,7 @@ class Plan(base.ShowOne):
         )
         parser.add_argument(
             '--low-allocation-ratio',
-            type=_low_ratio,
+            type=base.low_ratio,
             metavar='RATIO',
             help='Sell this many low vCPUs for each lent CPU. Without it, the '
             'gain is that of a ratio of 1, and its lines are commented out.',

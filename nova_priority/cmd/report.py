@@ -100,7 +100,7 @@ class Report(base.Lister):
         )
         parser.add_argument(
             '--ratio',
-            type=base.positive,
+            type=base.low_ratio,
             help="Try this in place of each host's low_allocation_ratio.",
         )
         parser.add_argument(

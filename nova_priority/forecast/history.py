@@ -26,8 +26,9 @@ def from_table(found: table.Table, cpus: int) -> History:
     rows = _in_order(found.rows)
     if not (rows or found.sizes):
         raise table.InvalidHistory('it has no rows below its header.')
-    interval = _interval(rows)
-    steps = _steps(rows, interval, len(found.names))
+    _check_last(rows)
+    intervals = _intervals(rows)
+    steps = _steps(rows, intervals, len(found.names))
     _check_unit(found, cpus)
     vms = {
         name: rule.VM(found.sizes.get(name, cpus), use)
@@ -43,7 +44,7 @@ def from_table(found: table.Table, cpus: int) -> History:
                 f'{rule.ENOUGH_DAYS}. Give more, or give its size in a row '
                 "that begins with 'vcpus', and it counts as fully busy."
             )
-    return History(vms, list(_warnings(found, vms, interval, cpus)))
+    return History(vms, list(_warnings(found, vms, intervals, cpus)))
 
 
 def _in_order(rows: Sequence[table.Row]) -> List[table.Row]:
@@ -68,8 +69,24 @@ def _in_order(rows: Sequence[table.Row]) -> List[table.Row]:
     return [merged[time] for time in sorted(merged)]
 
 
-def _interval(rows: Sequence[table.Row]) -> float:
-    """Return the usual number of seconds between two rows."""
+def _check_last(rows: Sequence[table.Row]) -> None:
+    """Refuse a mistyped last time, which would make all others too old."""
+    if len(rows) < 2:
+        return
+    days = (rows[-1].time - rows[-2].time) / rule.STEP_SECONDS / rule.DAY
+    if days > rule.ENOUGH_DAYS:
+        raise table.InvalidHistory(
+            f'line {rows[-1].line} is {days:.0f} days later than any other. '
+            'Correct its time, or remove it.'
+        )
+
+
+def _intervals(rows: Sequence[table.Row]) -> List[float]:
+    """Return the seconds that each row stands for.
+
+    Old rows may be further apart than new ones. A distance counts only if a
+    row has it on both sides, since it is otherwise a gap.
+    """
     distances = [b.time - a.time for a, b in zip(rows, rows[1:])]
     usual = statistics.median_low(distances or [rule.STEP_SECONDS])
     if usual > _LONGEST_INTERVAL * _JITTER:
@@ -78,17 +95,21 @@ def _interval(rows: Sequence[table.Row]) -> float:
             f'{rows[distances.index(usual) + 1].line}, which hides the '
             'peaks. Give a row for every five minutes, or at least each hour.'
         )
-    return usual
+    nearest = map(min, [math.inf, *distances], [*distances, math.inf])
+    return [
+        each if each <= _LONGEST_INTERVAL * _JITTER else usual
+        for each in nearest
+    ]
 
 
 def _steps(
-    rows: Sequence[table.Row], interval: float, vms: int
+    rows: Sequence[table.Row], intervals: Sequence[float], vms: int
 ) -> List[Sequence[Optional[float]]]:
     """Average rows that are shorter than a step, and repeat longer ones."""
     by_age = collections.defaultdict(list)
-    slack = min(interval, rule.STEP_SECONDS) / 2
-    span = math.ceil(interval / rule.STEP_SECONDS - (_JITTER - 1)) or 1
-    for row in rows:
+    for row, interval in zip(rows, intervals):
+        slack = min(interval, rule.STEP_SECONDS) / 2
+        span = math.ceil(interval / rule.STEP_SECONDS - (_JITTER - 1)) or 1
         age = int((rows[-1].time - row.time + slack) // rule.STEP_SECONDS)
         for each in range(age, min(age + span, rule.WINDOW)):
             by_age[each].append(row.use)
@@ -125,13 +146,25 @@ def _check_unit(found: table.Table, cpus: int) -> None:
 
 
 def _warnings(
-    found: table.Table, vms: Dict[str, rule.VM], interval: float, cpus: int
+    found: table.Table,
+    vms: Dict[str, rule.VM],
+    intervals: Sequence[float],
+    cpus: int,
 ) -> Iterator[str]:
-    if interval > rule.STEP_SECONDS * _JITTER:
+    long = [each for each in intervals if each > rule.STEP_SECONDS * _JITTER]
+    if sum(long) >= rule.DAY * rule.STEP_SECONDS:
         yield (
-            f'The rows are {interval / 60:.3g} minutes apart. That hides '
-            'shorter peaks, so the forecast may promise too much.'
+            f'{len(long)} rows are about {statistics.median(long) / 60:.3g} '
+            'minutes apart. That hides shorter peaks, so the forecast may '
+            'promise too much.'
         )
+    for name, size in found.sizes.items():
+        peak = max(filter(None, vms[name].use), default=0)
+        if peak > size + 1:
+            yield (
+                f'{name!r} uses up to {peak:g} CPUs, but counts for no more '
+                f'than its {size} vCPUs. Check its size.'
+            )
     if sum(found.sizes.values()) > cpus:
         yield (
             f'The VMs have {sum(found.sizes.values())} vCPUs, which cannot '

@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import math
+import re
 from typing import Dict, Iterator, List, NamedTuple, Sequence, TextIO, Tuple
 
 from nova_priority import cpus
@@ -21,6 +22,8 @@ _TIME_NAMES = ('time', 'timestamp')
 _SIZES_NAME = 'vcpus'
 # A title and notes may come before the header.
 _HEADER_LINES = 50
+# A spreadsheet writes #N/A, #DIV/0! or #### in a cell, which is no comment.
+_COMMENT = re.compile(r'#(?!#*[,;\t|]|N/A|[\w/]+[!?])', re.IGNORECASE)
 
 
 class InvalidHistory(ValueError):
@@ -96,12 +99,18 @@ def _find_header(text: TextIO) -> _Header:
     for line, content in enumerate(itertools.islice(text, _HEADER_LINES), 1):
         if '\0' in content:
             raise InvalidHistory('it is not UTF-8 text. Save it as CSV UTF-8.')
+        if _COMMENT.match(content):
+            continue
         for delimiter in _DELIMITERS:
             try:
                 (cells,) = _split(iter([content]), delimiter)
             except csv.Error:
                 continue
             cells = [cell.strip() for cell in cells]
+            if len(cells) > 1 and cells[0].lower() == _SIZES_NAME:
+                raise times.BadLine(
+                    line, cells[0], 'is above the header. Move it below.'
+                )
             found = [
                 column
                 for column, cell in enumerate(cells)
@@ -142,7 +151,7 @@ def _records(
     # A column before the times that has no name holds the rows' numbers.
     unnamed = set(range(header.time_column + 1, width)) - set(header.names)
     for line, content in enumerate(text, header.line + 1):
-        if content.startswith('#'):
+        if _COMMENT.match(content):
             continue
         try:
             (cells,) = _split(iter([content]), header.delimiter)

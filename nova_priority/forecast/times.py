@@ -16,6 +16,7 @@ _MOMENT = re.compile(
         (?: :? (?P<second>\d\d (?:[.,]\d+)?) )?
         (?: \s* (?P<half>[AP])M )?
         \s* (?P<zone> Z | UTC | GMT | [-+]\d\d (?: :?[0-5]\d )? )?
+        (?: (?<=[-+]\d{4}) \s [A-Z]{3,5} )?
     )?
     """,
     re.IGNORECASE | re.VERBOSE,

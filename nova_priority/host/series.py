@@ -27,6 +27,8 @@ Samples = Mapping[int, Mapping[str, float]]
 
 _LOCK_WAIT_SECONDS = 10
 _DAMAGED_FILES_KEPT = 5
+# SQLite gives these the same class as a full disk or a lock.
+_SIGNS_OF_DAMAGE = ('Could not decode', 'no such ')
 # A turn counts the steps in the order in which they were written. A step's
 # samples share one row, since a row for each is far slower to read.
 _TABLES = (
@@ -170,9 +172,13 @@ class Store:
     def _errors(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, sqlite3.OperationalError) as error:
-            raise StoreError(f'Cannot use {self.path}: {error}.') from error
-        except sqlite3.DatabaseError as error:
+        except (OSError, sqlite3.DatabaseError, UnicodeError) as error:
+            if isinstance(
+                error, (OSError, sqlite3.OperationalError)
+            ) and not str(error).startswith(_SIGNS_OF_DAMAGE):
+                raise StoreError(
+                    f'Cannot use {self.path}: {error}.'
+                ) from error
             raise Damaged(f'{self.path} is damaged: {error}.') from error
 
 
@@ -240,8 +246,9 @@ def _rows(
     ):
         # SQLite checks its pages' structure, but not what they hold.
         if type(packed) is not bytes or zlib.crc32(packed, step) != checksum:
-            raise sqlite3.DatabaseError(f'step {step} fails its checksum')
-        yield step, _SAMPLE.iter_unpack(packed)
+            LOG.warning('The damaged step %d counts as a gap.', step)
+        else:
+            yield step, _SAMPLE.iter_unpack(packed)
 
 
 def _read(

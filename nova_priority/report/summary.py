@@ -4,7 +4,7 @@ import collections
 import math
 from typing import Dict, Iterable, List, NamedTuple, Optional, Sequence
 
-from nova_priority import gain
+from nova_priority import inventory
 from nova_priority.report import history
 
 #: In place of an id, for the time whose project is not known.
@@ -137,7 +137,7 @@ def _lowest(host: history.Host) -> Optional[float]:
 def _sellable(cpus: Optional[float], ratio: Optional[float]) -> Optional[int]:
     if cpus is None or ratio is None:
         return None
-    return gain.sellable_vcpus(cpus, ratio)
+    return inventory.vcpus_for(cpus, ratio)
 
 
 def _projects(past: history.History) -> List[Borrowed]:
@@ -188,6 +188,12 @@ def _notes(
         yield (
             f"There is no forecast for {on(unknown)} at the period's end. "
             'What can be sold there is unknown, and is in no total.'
+        )
+    if total.sellable_vcpus:
+        yield (
+            'The vCPUs to sell are an upper bound. The CPUs of a stopped '
+            'pinned VM count as idle here, but nova-compute does not sell '
+            'them. Each new VM also needs memory and disk.'
         )
     estimates = sum(row.lent_is_estimate for row in rows)
     if estimates:

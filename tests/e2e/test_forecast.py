@@ -37,8 +37,10 @@ class AgentTest(base.TestCase):
         box = self.make_sandbox()
         daemon = libvirtd.Libvirtd(box)
         daemon.start()
-        cpu = machine.usable_cpus()[0]
-        keeper = agent.Agent(box, {'cpu_dedicated_set': cpu})
+        cpu, other = machine.two_cpus()
+        keeper = agent.Agent(
+            box, {'cpu_dedicated_set': cpu, 'cpu_shared_set': other}
+        )
         keeper.start([sys.executable, '-c', WITH_SHORT_STEPS])
         until = keeper.process.wait_until
 

@@ -246,6 +246,14 @@ class CountingTest(AccountsTest):
             {key for key in self.served() if key[0] == gain.PROJECT_LENT},
         )
 
+    def test_host_without_dedicated_cpus_has_none_to_sell(self):
+        self.make_host()
+        self.begin()
+        path = self.host.put('etc/nova.conf', '')
+        self.agent.configure(conf.load([f'--config-file={path}']))
+        self.advance(1)
+        self.assert_serves({gain.LENDABLE: 0, gain.SELLABLE: 0})
+
     def test_forecast_is_absent_unless_it_is_fresh(self):
         self.make_host()
         self.begin(low_allocation_ratio=1.5)

@@ -19,6 +19,7 @@ from nova_priority.host import series
 from nova_priority.host import writer
 from tests.unit import agent_base
 
+CPU_SETS = 'cpu_dedicated_set = 0-5\ncpu_shared_set = 6-7'
 STEP = series.STEP_SECONDS
 FIRST = 6000000
 
@@ -51,7 +52,7 @@ class ForecasterTest(agent_base.TestCase):
         vm.file.unlink()
         del self.vms[vm.pid]
 
-    def begin(self, lines='cpu_dedicated_set = 0-5', dry_run=False):
+    def begin(self, lines=CPU_SETS, dry_run=False):
         """Start an agent on a host that does not mix."""
         path = self.host.put('etc/nova.conf', f'[compute]\n{lines}')
         self.agent = core.Agent(
@@ -153,6 +154,21 @@ class ForecasterTest(agent_base.TestCase):
         self.pin('a', [0, 1, 2])
         self.begin()
         self.assertEqual((4, 3, 3), self.promised())
+
+    def test_a_host_without_shared_cpus_records_but_promises_nothing(self):
+        self.pin('a', [0, 1], busy=0.25)
+        self.begin('cpu_dedicated_set = 0-5')
+        self.steps(1)
+        self.assertEqual((0, 0, 2), self.promised())
+        self.assertIn('cpu_shared_set', self.report('forecast').summary)
+        self.assertEqual({'uuid-of-a/2': [0.5]}, self.stored(1))
+
+    def test_no_more_is_promised_than_the_waterline_leaves(self):
+        fill(self.root, {'uuid-of-a/4': 1.5})
+        self.pin('a', [0, 1, 2, 3])
+        for waterline, lendable in (100, 4), (50, 2), (10, 0):
+            self.begin(f'{CPU_SETS}\n[priority]\ncpu_waterline = {waterline}')
+            self.assertEqual((6, lendable, 4), self.promised())
 
     def test_a_reboot_or_a_pause_leaves_a_gap(self):
         rebooted, paused = self.pin('a', [0], 1), self.pin('b', [1], 1)
@@ -282,6 +298,6 @@ class ProcessTest(testtools.TestCase):
         (self.root / 'var').touch()
         self.assertIn('vm-use.sqlite', str(self.start().exception()))
 
-    def test_it_is_killed_if_it_takes_too_long(self):
+    def test_it_fails_if_it_takes_too_long(self):
         self.patch(launcher, 'TIMEOUT_SECONDS', 0)
         self.assertIn('timed out', str(self.start().exception()))

@@ -71,6 +71,7 @@ class SpellingsTest(testtools.TestCase):
             text(end='\r'),
             text(end='\n\n,,\n# a note\n'),
             text(end=',,\n'),
+            text(header='# columns, time, use\ntime,web,db\n########'),
             text(header='CPU use, March\n\nsep=,\n Time , web, "db"'),
             text(rows(amount=comma, between=';'), 'TIME;web;db'),
             text(rows(between='\t'), 'timestamp\tweb\tdb'),
@@ -96,6 +97,7 @@ class SpellingsTest(testtools.TestCase):
             dated('%Y-%m-%dT%H:%M:%SZ'),
             dated('%Y-%m-%d %H:%M:%S.123456789 UTC'),
             dated('%Y%m%dT%H%M%S%z', 5.5),
+            dated('%Y-%m-%d %H:%M:%S %z CEST', 2),
             dated('%Y/%m/%d %H:%M'),
             dated('%d.%m.%Y %H:%M'),
             dated('%d/%m/%Y %H:%M'),
@@ -122,6 +124,24 @@ class SpellingsTest(testtools.TestCase):
             [db for _, db in USE], list(vms['db'].use[-rule.WEEK :])
         )
         self.assertIn('60 minutes apart', warning)
+
+    def test_old_rows_may_be_longer_than_new_ones(self):
+        days = 5 * rule.DAY
+        vms, (warning,) = read(text(rows()[11:days:12] + rows()[days:]))
+        # The row between the two parts might follow a gap.
+        wanted = [db for _, db in USE]
+        wanted[days - 12 : days - 1] = [None] * 11
+        self.assertEqual(wanted, list(vms['db'].use[-rule.WEEK :]))
+        self.assertIn('60 minutes apart', warning)
+
+    def test_a_row_may_begin_with_a_spreadsheets_empty_cell(self):
+        body = [f'#N/A,{row}' for row in rows()]
+        vms, _ = read(text(['1,vcpus,2,8', *body], 'old,time,web,db'))
+        self.assertEqual(6.25, max(vms['db'].use[-rule.WEEK :]))
+
+    def test_use_far_above_a_size_is_a_warning(self):
+        _, (warning,) = read(text(['vcpus,2,4', *rows()]))
+        self.assertIn("'db' uses up to 6.25 CPUs", warning)
 
     def test_no_sample_is_never_zero(self):
         for cell in ('', ' ', 'NaN', 'null', '#N/A', '-'):
@@ -210,6 +230,8 @@ class CommandTest(testtools.TestCase):
             (f'{START},0.5,3', '3', 'line 2, which has the same time'),
             ('Total,1,1', 'Total', 'not a time'),
             (',1,1', '', 'not a time'),
+            ('########,1,1', '########', 'not a time'),
+            ('#VALUE!,1,1', '#VALUE!', 'not a time'),
             ('202403090010,1,1', '202403090010', 'not a time'),
             ('2024-02-30T00:00Z,1,1', '2024-02-30T00:00Z', 'not a time'),
             ('2024-03-09T25:00Z,1,1', '2024-03-09T25:00Z', 'not a time'),
@@ -226,6 +248,8 @@ class CommandTest(testtools.TestCase):
             ('', 'no header'),
             ('\n'.join(rows()), 'no header'),
             (text([]), 'no rows'),
+            (f'vcpus,2,8\n{text()}', "line 1: 'vcpus' is above the header"),
+            (with_row(f'{START + 10**8},1,1'), 'line 4 is 1150 days later'),
             (text(header='time,db,db'), "line 1: 'db' heads two columns"),
             (text(header='time,web,Time'), "'Time' heads two columns"),
             (text(['vcpus,2,8', 'vcpus,2,4']), "line 3: '4' is a second size"),

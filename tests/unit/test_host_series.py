@@ -146,16 +146,30 @@ class StoreTest(testtools.TestCase):
         self.assertEqual(half, aside.read_bytes())
         self.assertIn(str(aside), self.log.output)
 
-    def test_damage_that_sqlite_does_not_see(self):
-        self.fill(NOW, 1)
-        for damage in (
-            'UPDATE steps SET samples = zeroblob(12)',
-            "UPDATE steps SET samples = 'x'",
-            'DROP TABLE steps',
-        ):
+    def test_a_damaged_step_is_a_gap(self):
+        self.fill(NOW, 2)
+        for samples in 'zeroblob(12)', "'x'":
             with self.connect() as db:
-                db.execute(damage)
+                db.execute(
+                    f'UPDATE steps SET samples = {samples} WHERE step = {NOW}'
+                )
+            self.assertEqual({'a': [None, 1]}, self.read(count=2))
+        self.assertIn('counts as a gap', self.log.output)
+
+    def test_damaged_names_and_tables(self):
+        self.store.add({NOW: {'of-a-vm': 1}})
+        whole = self.store.path.read_bytes()
+        for good, bad in (
+            (b'of-a-vm', b'of-a-v\xff'),
+            (b'checksum', b'checksux'),
+            (b'TABLE steps', b'TABL\xff steps'),
+        ):
+            self.store.path.write_bytes(whole.replace(good, bad))
             self.assertRaises(series.Damaged, self.read)
+        self.store.path.write_bytes(whole)
+        with self.connect() as db:
+            db.execute('DROP TABLE steps')
+        self.assertRaises(series.Damaged, self.read)
 
     def test_damaged_files_do_not_pile_up(self):
         self.fill(NOW, 1)

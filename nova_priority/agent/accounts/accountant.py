@@ -1,25 +1,24 @@
 """Counts what is lent and to whom, for the metrics and for ``report``."""
 
+import math
 import time
 from typing import Dict, Iterator, NamedTuple, Optional
 
 from oslo_config import cfg
 
 from nova_priority import gain
+from nova_priority import inventory
 from nova_priority import pressure
 from nova_priority.agent import resource
 from nova_priority.agent.accounts import interval as intervals
 from nova_priority.agent.accounts import journal
 from nova_priority.agent.accounts import totals
 from nova_priority.agent.readings import snapshot
-from nova_priority.conf import inventory
+from nova_priority.conf import inventory as inventory_conf
 from nova_priority.host import accounts
 from nova_priority.host import cpuacct
 from nova_priority.host import promise
 from nova_priority.host import series
-
-# A scrape has just read the meter, and we use that same reading.
-_SCRAPE_AGE_SECONDS = 0.5
 
 _COUNTERS = {
     gain.ACCOUNTED: 'The time that the accounts of lending cover.',
@@ -61,7 +60,7 @@ class Accountant(resource.Resource[Options, Optional[str], None]):
 
     @staticmethod
     def read_options(conf: cfg.ConfigOpts) -> Options:
-        return Options(conf.host, inventory.read(conf).ratio)
+        return Options(conf.host, inventory_conf.read(conf).ratio)
 
     def observe(self, host: snapshot.Snapshot) -> Optional[str]:
         """Bring the accounts up to date, and return why they are not saved."""
@@ -91,7 +90,8 @@ class Accountant(resource.Resource[Options, Optional[str], None]):
 
     def metrics(self, host: snapshot.Snapshot) -> Iterator[resource.Metric]:
         # Counters that rose only once a period would make a rate jump about.
-        self._catch_up(host, _SCRAPE_AGE_SECONDS)
+        # The scrape has just read the meter, outside the cycle's lock.
+        self._catch_up(host, math.inf)
         for name, meaning in _COUNTERS.items():
             yield resource.Metric(
                 name, resource.COUNTER, meaning, [({}, self._counters[name])]
@@ -99,7 +99,7 @@ class Accountant(resource.Resource[Options, Optional[str], None]):
         state = self._state(host)
         state[gain.IS_ESTIMATE] = self._is_estimate
         if gain.LENDABLE in state:
-            state[gain.SELLABLE] = gain.sellable_vcpus(
+            state[gain.SELLABLE] = inventory.vcpus_for(
                 state[gain.LENDABLE], self.options.ratio
             )
         for name, value in state.items():
@@ -142,6 +142,8 @@ class Accountant(resource.Resource[Options, Optional[str], None]):
         forecast = promise.read(self.context.root)
         if forecast:
             state[gain.LENDABLE] = forecast.lendable_cpus
+        elif not host.host_cpus.dedicated:
+            state[gain.LENDABLE] = 0
         return state
 
     def _catch_up(self, host: snapshot.Snapshot, max_age: float) -> None:

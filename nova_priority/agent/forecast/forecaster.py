@@ -12,6 +12,7 @@ from nova_priority.agent.forecast import outlook
 from nova_priority.agent.forecast import pinned
 from nova_priority.agent.forecast import worker
 from nova_priority.agent.readings import snapshot
+from nova_priority.conf import agent as agent_conf
 from nova_priority.conf import compute as compute_conf
 from nova_priority.forecast import rule
 from nova_priority.host import promise
@@ -23,10 +24,16 @@ from nova_priority.host import topology
 _MARGIN_SECONDS = 1
 
 
+class Options(NamedTuple):
+    dedicated: cpus.CPUSet
+    #: In percent of the host.
+    waterline: Optional[float]
+
+
 class Tenancy(NamedTuple):
     """Who holds the dedicated CPUs."""
 
-    #: The dedicated CPUs that are not isolated.
+    #: The dedicated CPUs that the host lends, or would lend if it mixed.
     cpus: int
     #: How many of those each VM holds, by the name of its series.
     vms: Dict[str, int]
@@ -38,6 +45,7 @@ class Seen(NamedTuple):
     tenancy: Tenancy
     answer: Optional[outlook.Answer]
     failure: Optional[str]
+    online_cpus: int
 
 
 def tenancy_of(vms: pinned.VMs, lendable: cpus.CPUSet) -> Tenancy:
@@ -64,13 +72,11 @@ def adjust(answer: Optional[outlook.Answer], now: Tenancy) -> rule.Forecast:
     )
 
 
-class Forecaster(
-    resource.Resource[cpus.CPUSet, Seen, Optional[promise.Promise]]
-):
-    """Its options are the dedicated CPUs.
+class Forecaster(resource.Resource[Options, Seen, Optional[promise.Promise]]):
+    """A release leaves the promise in place.
 
-    A release leaves the promise in place, so that a restart of the agent does
-    not change the host's inventory. Without an agent it soon goes stale.
+    So a restart of the agent does not change the host's inventory. Without an
+    agent the promise soon goes stale.
     """
 
     name = 'forecast'
@@ -86,8 +92,10 @@ class Forecaster(
         self._written: Optional[promise.Promise] = None
 
     @staticmethod
-    def read_options(conf: cfg.ConfigOpts) -> Optional[cpus.CPUSet]:
-        return compute_conf.host_cpus(conf, frozenset()).dedicated or None
+    def read_options(conf: cfg.ConfigOpts) -> Optional[Options]:
+        dedicated = compute_conf.host_cpus(conf, frozenset()).dedicated
+        waterline = agent_conf.get(conf, 'cpu_waterline')
+        return Options(dedicated, waterline) if dedicated else None
 
     def observe(self, host: snapshot.Snapshot) -> Seen:
         if host.generation != self._generation:
@@ -95,26 +103,39 @@ class Forecaster(
         if host.now >= self._sample_at:
             self._sample(host.now)
         self._outlook.poll(host.now)
-        return Seen(self._tenancy, self._outlook.answer, self._outlook.failure)
+        return Seen(
+            self._tenancy,
+            self._outlook.answer,
+            self._outlook.failure,
+            len(host.online),
+        )
 
     def decide(self, seen: Seen) -> resource.Plan[Optional[promise.Promise]]:
-        tenancy, answer, failure = seen
+        tenancy, answer, failure, online = seen
         if tenancy.vms and not (answer or failure):
             # A lower figure for this moment could stay for an hour, since
             # nova-compute is slow to raise it.
             return resource.Plan('has not read the history')
         lendable, new_vms = adjust(answer, tenancy)
-        made = promise.Promise(tenancy.cpus, lendable, tenancy.pinned_cpus)
+        usable = lendable
+        if self.options.waterline is not None:
+            mark = int(online * self.options.waterline / 100)
+            usable = max(min(lendable, mark - (tenancy.cpus - lendable)), 0)
+        made = promise.Promise(tenancy.cpus, usable, tenancy.pinned_cpus)
         if failure is None:
             summary = rule.describe(
                 tenancy.cpus, lendable, len(tenancy.vms), len(new_vms)
             )
+            if usable < lendable:
+                summary += f'; the waterline lets low VMs have {usable}'
+            if not tenancy.cpus:
+                summary += '; lending needs cpu_shared_set, and no isolcpus'
             return resource.Plan(summary, detail=made)
         missing = resource.MissingFeature(
             'history',
             f'The forecast counts every pinned VM as fully busy. {failure}',
-            f'See that /{series.STATE_DIR} is writable and has room. The '
-            'agent tries again every five minutes.',
+            f'See that /{series.STATE_DIR} is writable and has room, or move '
+            'the file away. The agent tries again every five minutes.',
         )
         summary = f'no history; {lendable} of {tenancy.cpus} CPUs hold no VM'
         return resource.Plan(summary, missing=[missing], detail=made)
@@ -132,7 +153,7 @@ class Forecaster(
                 self._tenancy.vms,
                 step=series.step_of(time.time()) - 1,
                 samples=(),
-                dedicated=sorted(self.options),
+                dedicated=sorted(self.options.dedicated),
             )
             self._outlook.ask(request, host.now)
         if plan.detail:
@@ -144,8 +165,14 @@ class Forecaster(
 
     def _follow(self, host: snapshot.Snapshot) -> None:
         sysfs = self.context.root / 'sys/devices/system'
-        lendable = self.options - topology.isolated_cpus(sysfs)
-        vms = pinned.find(host.domains, self.options)
+        dedicated = self.options.dedicated
+        lendable = cpus.divide(
+            host.host_cpus.shared,
+            dedicated,
+            mix=True,
+            isolated=topology.isolated_cpus(sysfs),
+        ).lent
+        vms = pinned.find(host.domains, dedicated)
         self._sampler.follow(vms)
         tenancy = tenancy_of(vms, lendable)
         if tenancy != self._tenancy:

@@ -18,6 +18,7 @@ from nova_priority.host import series
 _DAYS_KEPT = 15
 _MAX_VMS = 1000
 _NICE = 10
+_OOM_SCORE = '1000'
 
 
 class Request(NamedTuple):
@@ -60,7 +61,9 @@ def serve(root: pathlib.Path, request: Request) -> rule.Forecast:
 def main(root: pathlib.Path) -> None:
     logging.basicConfig(format='%(asctime)s %(levelname)s %(message)s')
     request = Request(*json.load(sys.stdin))
+    # The agent comes first, both for its CPU time and when memory is short.
     os.nice(_NICE)
+    pathlib.Path('/proc/self/oom_score_adj').write_text(_OOM_SCORE)
     # The kernel refuses an empty set, when we have only dedicated CPUs.
     with contextlib.suppress(OSError):
         allowed = os.sched_getaffinity(0).difference(request.dedicated)
