@@ -67,7 +67,7 @@ def generate(root: pathlib.Path) -> Dict[str, str]:
             number=number,
             total=len(seams.SEAMS),
             summary=seam.summary,
-            reason=textwrap.fill(seam.reason, 72),
+            reason=textwrap.fill(seam.reason, 72, break_on_hyphens=False),
         )
         file_name = f'{number:04}-{seam.name.replace("_", "-")}.patch'
         series[file_name] = header + ''.join(diff)

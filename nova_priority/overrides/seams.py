@@ -119,8 +119,8 @@ SEAMS = (
             ),
         ),
         'A priority that does not fit the CPU policy must be refused before '
-        'the server exists. The hint is stored with the server because nova- '
-        'compute needs it at every later start.',
+        'the server exists. The hint is stored with the server because '
+        'nova-compute needs it at every later start.',
     ),
     Seam(
         'resize',

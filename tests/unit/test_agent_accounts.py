@@ -251,7 +251,7 @@ class CountingTest(AccountsTest):
         self.begin()
         path = self.host.put('etc/nova.conf', '')
         self.agent.configure(conf.load([f'--config-file={path}']))
-        self.advance(1)
+        self.agent.cycle()
         self.assert_serves({gain.LENDABLE: 0, gain.SELLABLE: 0})
 
     def test_forecast_is_absent_unless_it_is_fresh(self):
