@@ -1,6 +1,7 @@
 """The agent as a systemd service, with no slice units and no hook."""
 
 import json
+import pathlib
 import urllib.request
 
 from prometheus_client import parser
@@ -11,6 +12,7 @@ from tools.cloud import waiting
 ALL_CPUS = set(range(14))
 #: What the default floor, 1 % of the host, comes to.
 FLOOR = 0.14
+STATUS = pathlib.Path('/run/nova-priority/status.json')
 
 
 def cap():
@@ -151,6 +153,8 @@ class AgentTest(base.TestCase):
         self.boot('low', base.LOW, busy=True, cpuset='4-5')
         self.start_agent()
 
+        # The agent serves metrics from its first cycle on.
+        waiting.until(STATUS.exists, 'the status file')
         self.assertBecomes(22, lambda: metric('sellable_vcpus'))
         forecast = ask('forecast')
         self.assertEqual(
