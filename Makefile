@@ -13,7 +13,7 @@ unit:
 
 # Two environments are made first. The others use the packages that they built.
 test: export STESTR_FILTER := --exclude-list tests/slow.txt
-test: export STESTR_CORE_FILTER := --exclude-list tests/slow-core.txt
+test: export SLOW_CORE_TESTS := tests/slow-core.txt
 test:
 	@tools/bootstrap.sh 'cloud test' 3.6 3.9 3.12
 	$(TOX) $(AT_A_TIME) 2 --notest -e e2e-alone,train-core
