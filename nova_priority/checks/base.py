@@ -8,6 +8,8 @@ from oslo_config import cfg
 SUCCESS = 'success'
 WARNING = 'warning'
 FAILURE = 'failure'
+#: It could not be examined. The exit code is that of a warning.
+UNKNOWN = 'unknown'
 #: In the order of their exit codes.
 RESULTS = (SUCCESS, WARNING, FAILURE)
 
@@ -46,6 +48,10 @@ def success(details: str) -> CheckResult:
 
 def warning(details: str, fix: str) -> CheckResult:
     return CheckResult(WARNING, details, fix)
+
+
+def unknown(details: str, fix: str) -> CheckResult:
+    return CheckResult(UNKNOWN, details, fix)
 
 
 def failure(details: str, fix: str, fatal: bool = True) -> CheckResult:

@@ -47,6 +47,10 @@ class Finding(NamedTuple):
     fix: Optional[str]
 
 
+class _Broken(Finding):
+    """An error stopped the check, so the exit code is that of a failure."""
+
+
 def bad_configuration(error: Exception) -> Finding:
     return Finding(
         'configuration',
@@ -64,16 +68,22 @@ def run(site: base.CheckContext, role: Optional[str] = None) -> List[Finding]:
     except our_conf.InvalidConfig as error:
         return [bad_configuration(error)]
     roles = [role] if role else _roles(site)
-    found = list(_run('configuration', lambda: settings.files(site)))
+    found = list(examine('configuration', lambda: settings.files(site)))
     for name, check in ON_ANY + (ON_CONTROLLER if CONTROLLER in roles else []):
-        found += _run(name, functools.partial(check, site))
+        found += examine(name, functools.partial(check, site))
     if COMPUTE in roles:
         found += _on_compute(site)
     return found
 
 
 def exit_code(findings: List[Finding]) -> int:
-    return max(base.RESULTS.index(finding.result) for finding in findings)
+    return max(base.RESULTS.index(_weight(finding)) for finding in findings)
+
+
+def _weight(finding: Finding) -> str:
+    if isinstance(finding, _Broken):
+        return base.FAILURE
+    return base.WARNING if finding.result == base.UNKNOWN else finding.result
 
 
 def _roles(site: base.CheckContext) -> List[str]:
@@ -95,14 +105,15 @@ def _on_compute(site: base.CheckContext) -> Iterator[Finding]:
         yield _broken('running vms', error)
         return
     for name, check in ON_COMPUTE:
-        yield from _run(name, functools.partial(check, site, host))
+        yield from examine(name, functools.partial(check, site, host))
     for name, check_resource in agent.resources(site):
-        yield from _run(f'agent {name}', check_resource)
+        yield from examine(f'agent {name}', check_resource)
 
 
-def _run(
+def examine(
     name: str, check: Callable[[], base.CheckResults]
 ) -> Iterator[Finding]:
+    """Run one check. An error in it becomes a finding."""
     try:
         for result in check():
             yield Finding(name, *result)
@@ -112,9 +123,9 @@ def _run(
 
 
 def _broken(name: str, error: Exception) -> Finding:
-    return Finding(
+    return _Broken(
         name,
-        base.FAILURE,
+        base.UNKNOWN,
         f'Cannot check this: {error}',
         'Run the command as root.'
         if isinstance(error, PermissionError)

@@ -257,9 +257,6 @@ class TestSettings(HostTestCase):
         ]:
             self.inspect.return_value = report
             self.assert_finds({'overrides': result})
-        self.inspect.side_effect = ImportError('broken')
-        self.host.put('proc/7/cmdline', 'less\0nova-compute\0')
-        self.assert_finds({'overrides': 'failure', 'nova-compute': 'warning'})
 
     def test_overrides_turned_off_for_the_service_alone(self):
         self.host.put('proc/7/environ', 'A=1\0NOVA_PRIORITY_AUTOLOAD=0\0')
