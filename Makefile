@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.tools/pythons:$(PATH):/usr/sbin:/sbin
 TOX := .tools/venv/bin/tox
 AT_A_TIME := run-parallel --parallel-no-spinner --parallel
 
-.PHONY: unit test test-all demo bench docs generate
+.PHONY: unit test test-all demo bench docs generate deb rpm
 
 unit:
 	@tools/bootstrap.sh '' 3.12
@@ -35,6 +35,10 @@ bench:
 docs:
 	@tools/bootstrap.sh '' 3.12
 	$(TOX) run -e docs
+
+# The packages, in dist/. A hypervisor can build them without tox or pip.
+deb rpm:
+	@tools/packaging/build.sh $@
 
 # The patch series and the sample configuration.
 generate:
