@@ -1,7 +1,6 @@
-"""Run tests/nested in a VM with systemd, 14 CPUs and real libvirt."""
+"""Run tests/nested in a VM with systemd, AppArmor and real libvirt."""
 
 import argparse
-import fcntl
 import os
 import pathlib
 import shutil
@@ -12,11 +11,10 @@ from tools.nested import image
 from tools.nested import payload
 from tools.nested import vm
 
-PROGRAMS = ('debootstrap', 'mke2fs', 'qemu-system-x86_64', 'unshare')
+PROGRAMS = ('debootstrap', 'mke2fs', 'qemu-system-x86_64', 'ssh', 'unshare')
 
 
 def _parse_arguments() -> argparse.Namespace:
-    caches = os.environ.get('XDG_CACHE_HOME') or pathlib.Path.home() / '.cache'
     parser = argparse.ArgumentParser(
         prog='python -m tools.nested', description=__doc__
     )
@@ -34,9 +32,39 @@ def _parse_arguments() -> argparse.Namespace:
         help='the layout to boot with (default: %(default)s)',
     )
     parser.add_argument(
+        '--kernel',
+        choices=image.KERNELS,
+        default=vm.Host().kernel,
+        help='the Linux to boot (default: %(default)s)',
+    )
+    parser.add_argument(
+        '--cpus',
+        type=int,
+        default=vm.Host().cpus,
+        help='fewer are faster, but some tests need %(default)s',
+    )
+    parser.add_argument(
+        '--kvm',
+        action='store_true',
+        help='emulate CPUs that can run KVM guests, and have no SMT',
+    )
+    parser.add_argument(
+        '--keep',
+        action='store_true',
+        help='run no tests: say how to log in, and stay until Ctrl-C or '
+        'SIGTERM',
+    )
+    parser.add_argument(
+        '--reuse',
+        type=pathlib.Path,
+        metavar='FOLDER',
+        help='install the present code in the VM that --keep left, and run '
+        'the tests there',
+    )
+    parser.add_argument(
         '--cache',
         type=pathlib.Path,
-        default=pathlib.Path(caches, 'nova-priority/nested'),
+        default=image.default_cache(),
         help="where to keep the VM's system (default: %(default)s)",
     )
     parser.add_argument(
@@ -44,7 +72,7 @@ def _parse_arguments() -> argparse.Namespace:
         type=float,
         default=3600,
         metavar='SECONDS',
-        help='how long the VM may run (default: %(default)s)',
+        help='how long the tests may run (default: %(default)s)',
     )
     return parser.parse_args()
 
@@ -60,19 +88,31 @@ def main() -> int:
     # An exception, unlike the default action, also ends QEMU.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    cache = arguments.cache.resolve()
-    cache.mkdir(parents=True, exist_ok=True)
-    with (cache / 'lock').open('w') as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            print('Waiting for another run to end.', flush=True)
-            fcntl.flock(lock, fcntl.LOCK_EX)
-        tree = image.ensure(cache)
-        print('Installing the package.', flush=True)
-        payload.install(tree, arguments.patterns)
-        print('Booting. The first result takes minutes.', flush=True)
-        passed = vm.run(tree, cache, arguments.cgroups, arguments.timeout)
+    system = image.ensure(arguments.cache.resolve())
+    if arguments.reuse:
+        return _test(system, vm.Machine(arguments.reuse), arguments)
+    host = vm.Host(
+        arguments.kernel, arguments.cgroups, arguments.cpus, arguments.kvm
+    )
+    print('Booting. This takes a minute or more.', flush=True)
+    with vm.boot(system, host) as machine:
+        if arguments.keep:
+            payload.install(system, machine)
+            print(
+                f'Log in with: ssh -F {machine.ssh_config} {vm.NAME}\n'
+                f'Run tests with: --reuse {machine.folder}\n'
+                f'End it with: kill {os.getpid()}',
+                flush=True,
+            )
+            signal.pause()
+        return _test(system, machine, arguments)
+
+
+def _test(
+    system: image.Image, machine: vm.Machine, arguments: argparse.Namespace
+) -> int:
+    payload.install(system, machine)
+    passed = payload.run_tests(machine, arguments.patterns, arguments.timeout)
     return 0 if passed else 1
 
 

@@ -1,69 +1,69 @@
-"""Put the present package and its tests into the VM's system."""
+"""Put the present package and its tests into a VM, and run them."""
 
 import pathlib
 import shlex
 import shutil
+import subprocess
+import tempfile
 from typing import Sequence
 
-from tools.nested import image
+from tools.nested import image as nested_image
+from tools.nested import vm
 
 REPOSITORY = pathlib.Path(__file__).resolve().parents[2]
 HOME = '/opt/nova-priority'
-UNIT = 'nested-tests.service'
 
-_FILES = (
-    'LICENSE MANIFEST.in README.rst nova_priority.pth pyproject.toml '
-    'setup.cfg setup.py'
-).split()
+_FILES = 'LICENSE MANIFEST.in README.rst pyproject.toml setup.cfg setup.py'
 _FOLDERS = ('etc', 'nova_priority', 'tests', 'tools')
 
-# The second serial port carries the tests' output, the third their status.
-_SERVICE = f"""\
-[Unit]
-Description=The tests, and then the end
-After=basic.target dbus.service
-SuccessAction=poweroff-immediate
-FailureAction=poweroff-immediate
-
-[Service]
-WorkingDirectory={HOME}/source
-Environment=PATH={HOME}/venv/bin:/usr/sbin:/usr/bin NOVA_PRIORITY_NESTED=1
-ExecStart=/bin/sh {HOME}/run
-"""
-_SCRIPT = """\
-{command} >/dev/ttyS1 2>&1
-echo $? >/dev/ttyS2
+# The shared system stays as it is: the mounts cover all that pip writes.
+_BUILD = f"""\
+mount --bind "$1" "$2/opt"
+mount -t tmpfs tmpfs "$2/tmp"
+exec chroot "$2" env -i PATH=/usr/bin HOME=/tmp LC_ALL=C.UTF-8 sh -ec '
+    python3 -m venv --system-site-packages --without-pip {HOME}/venv
+    {HOME}/venv/bin/python -m pip install --no-index --no-deps \\
+        --no-build-isolation {HOME}/source
+    cd {HOME}/source
+    # The tests must find the installed package, not its source.
+    rm -r nova_priority nova_priority.egg-info build
+    python3 -m compileall -q tests/nested tools/cloud'
 """
 
 
-def install(tree: pathlib.Path, patterns: Sequence[str]) -> None:
+def install(image: nested_image.Image, machine: vm.Machine) -> None:
     """Install the package in a virtual environment, as an operator may.
 
-    :param patterns: the tests to run at boot, as ``unittest -k`` takes them.
+    It is built outside the VM, where that takes seconds.
     """
-    home = tree / HOME.lstrip('/')
-    shutil.rmtree(home, ignore_errors=True)
-    _copy_source(home / 'source')
-    python = f'{HOME}/venv/bin/python'
-    image.run_inside(
-        tree,
-        *('python3', '-m', 'venv', '--system-site-packages', '--without-pip'),
-        f'{HOME}/venv',
-    )
-    image.run_inside(
-        tree,
-        *(python, '-m', 'pip', 'install', '--no-index', '--no-deps'),
-        *('--no-build-isolation', f'{HOME}/source'),
-    )
-    # The tests must find the installed package, not its source.
-    shutil.rmtree(home / 'source/nova_priority')
+    with tempfile.TemporaryDirectory() as opt:
+        home = pathlib.Path(opt, pathlib.Path(HOME).name)
+        _copy_source(home / 'source')
+        nested_image.run(
+            'unshare', '--mount', 'sh', '-ec', _BUILD, 'sh', opt, image.tree
+        )
+        machine.send(home, HOME)
 
-    command = [python, '-u', '-m', 'unittest', 'discover', '--verbose']
+
+def run_tests(
+    machine: vm.Machine, patterns: Sequence[str], timeout: float
+) -> bool:
+    """Return whether the tests passed. Their output goes to ours.
+
+    :param patterns: the tests to run, as ``unittest -k`` takes them.
+    """
+    command = ['python', '-u', '-m', 'unittest', 'discover', '--verbose']
     command += ['--start-directory=tests/nested', '--top-level-directory=.']
     for pattern in patterns:
         command += ['-k', pattern]
-    (home / 'run').write_text(_SCRIPT.format(command=shlex.join(command)))
-    (tree / 'etc/systemd/system' / UNIT).write_text(_SERVICE)
+    script = (
+        f'cd {HOME}/source && PATH={HOME}/venv/bin:/usr/sbin:/usr/bin '
+        f'NOVA_PRIORITY_NESTED=1 {shlex.join(command)} 2>&1'
+    )
+    done = subprocess.run(
+        machine.ssh(script), stdin=subprocess.DEVNULL, timeout=timeout
+    )
+    return done.returncode == 0
 
 
 def _copy_source(target: pathlib.Path) -> None:
@@ -73,5 +73,10 @@ def _copy_source(target: pathlib.Path) -> None:
             target / folder,
             ignore=shutil.ignore_patterns('__pycache__'),
         )
-    for name in _FILES:
+    start_up = [
+        path.name
+        for path in REPOSITORY.glob('nova_priority.*')
+        if path.is_file()
+    ]
+    for name in [*_FILES.split(), *start_up]:
         shutil.copy(REPOSITORY / name, target)

@@ -1,59 +1,159 @@
-"""Boot the VM, and wait for its tests."""
+"""Boot a throw-away VM, and run commands in it through ssh."""
 
+import contextlib
 import os
 import pathlib
+import shlex
+import socket
 import subprocess
+import tempfile
+import time
+from typing import Any, Iterator, List, NamedTuple
 
-from tools.nested import image
-from tools.nested import payload
+from tools.nested import image as nested_image
 
+_V1 = 'systemd.unified_cgroup_hierarchy=0'
 #: The kernel's arguments for each cgroup layout.
-CGROUPS = {'v2': '', 'hybrid': 'systemd.unified_cgroup_hierarchy=0'}
+CGROUPS = {
+    'v2': '',
+    'hybrid': _V1,
+    'v1': f'{_V1} systemd.legacy_systemd_cgroup_controller=1',
+}
+_KERNEL_ARGUMENTS = (
+    'root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off '
+    'net.ifnames=0 '
+    # An emulated CPU may stand still for long.
+    'nowatchdog rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable '
+    'systemd.default_timeout_start_sec=600'
+)
+_BOOT_SECONDS = 1200
+
+#: The VM's name in its ssh configuration.
+NAME = 'nested'
+_SSH_CONFIG = """\
+Host {name}
+    HostName 127.0.0.1
+    Port {port}
+    User root
+    IdentityFile "{key}"
+    IdentitiesOnly yes
+    BatchMode yes
+    StrictHostKeyChecking no
+    UserKnownHostsFile /dev/null
+    LogLevel ERROR
+    ConnectTimeout 30
+    ControlMaster auto
+    ControlPath "{folder}/ssh"
+    ControlPersist yes
+"""
 
 
-def run(
-    tree: pathlib.Path, scratch: pathlib.Path, cgroups: str, timeout: float
-) -> bool:
-    """Return whether the tests passed. Their output goes to ours."""
-    disk = scratch / 'disk.img'
-    console = scratch / 'console.log'
-    status = scratch / 'status'
-    image.run('mke2fs', '-qF', '-t', 'ext4', '-d', tree, disk, '6G')
-    arguments = (
-        'root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off '
-        # An emulated CPU may stand still for long.
-        'nowatchdog rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable '
-        'systemd.default_timeout_start_sec=600 '
-        f'systemd.wants={payload.UNIT} {CGROUPS[cgroups]}'
-    )
-    command = [
-        *('qemu-system-x86_64', '-nodefaults', '-no-reboot'),
-        *('-display', 'none', '-accel', 'tcg', '-m', '3G'),
-        # Emulated AMD CPUs, the default, show no SMT siblings.
-        *('-cpu', 'Nehalem', '-smp', '14,sockets=1,cores=7,threads=2'),
-        *('-kernel', os.path.realpath(tree / 'vmlinuz')),
-        *('-initrd', os.path.realpath(tree / 'initrd.img')),
-        *('-append', arguments),
-        *('-drive', f'file={disk.name},format=raw,if=virtio,cache=unsafe'),
-        *('-device', 'virtio-rng-pci'),
-        *('-serial', f'file:{console.name}', '-serial', 'stdio'),
-        *('-serial', f'file:{status.name}'),
-    ]
-    try:
+class Host(NamedTuple):
+    """What the VM is to be."""
+
+    kernel: str = '6.1'
+    cgroups: str = 'v2'
+    cpus: int = 14
+    #: Emulate a CPU that can run KVM guests, in place of one with SMT.
+    kvm: bool = False
+    #: False lets it reach our loopback, as 10.0.2.2, and whatever we can
+    #: reach. That is for callers in a network namespace of their own.
+    isolated: bool = True
+
+
+class Machine:
+    """A VM that is running, known by its folder."""
+
+    def __init__(self, folder: pathlib.Path) -> None:
+        self.folder = folder
+        self.ssh_config = folder / 'ssh_config'
+        self.console = folder / 'console.log'
+
+    def ssh(self, script: str) -> List[str]:
+        """Return the command that runs a shell script in the VM, as root."""
+        return ['ssh', '-F', str(self.ssh_config), NAME, script]
+
+    def run(
+        self, script: str, **options: Any
+    ) -> 'subprocess.CompletedProcess[str]':
+        """Run a shell script, and keep its output."""
+        if 'input' not in options:
+            options.setdefault('stdin', subprocess.DEVNULL)
+        return subprocess.run(
+            self.ssh(script), capture_output=True, text=True, **options
+        )
+
+    def send(self, source: pathlib.Path, target: str) -> None:
+        """Replace a folder of the VM with a copy of one of ours."""
+        archive = subprocess.check_output(['tar', '-cC', source, '.'])
+        where = shlex.quote(target)
         subprocess.run(
-            command,
-            cwd=scratch,
-            stdin=subprocess.DEVNULL,
-            timeout=timeout,
+            self.ssh(f'rm -rf {where}; mkdir -p {where}; tar -xC {where}'),
+            input=archive,
             check=True,
         )
-    except subprocess.SubprocessError as error:
-        raise SystemExit(
-            f"{error}\nThe VM's console is in {console}"
-        ) from None
-    finally:
-        disk.unlink()
-    code = status.read_text().strip()
-    if not code:
-        raise SystemExit(f'The VM ended before its tests did: see {console}')
-    return code == '0'
+
+
+@contextlib.contextmanager
+def boot(image: nested_image.Image, host: Host) -> Iterator[Machine]:
+    """Yield the VM once it has started. All that it wrote goes with it."""
+    with tempfile.TemporaryDirectory(prefix='nested-') as folder:
+        machine = Machine(pathlib.Path(folder))
+        port = _free_port()
+        machine.ssh_config.write_text(
+            _SSH_CONFIG.format(
+                name=NAME, port=port, key=image.key, folder=folder
+            )
+        )
+        qemu = subprocess.Popen(
+            _command(image, host, port),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+        )
+        try:
+            _wait_until_up(machine, qemu)
+            yield machine
+        finally:
+            qemu.kill()
+            qemu.wait()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(('127.0.0.1', 0))
+        return probe.getsockname()[1]
+
+
+def _command(image: nested_image.Image, host: Host, port: int) -> List[str]:
+    if host.kvm:
+        cpus = ['-cpu', 'max', '-smp', str(host.cpus)]
+    else:
+        # Emulated AMD CPUs, the default, show no SMT siblings.
+        cpus = ['-cpu', 'Nehalem', '-smp', f'{host.cpus},sockets=1,threads=2']
+    disk = os.fspath(image.disk).replace(',', ',,')
+    restrict = 'on' if host.isolated else 'off'
+    return [
+        *('qemu-system-x86_64', '-nodefaults', '-no-reboot'),
+        *('-display', 'none', '-accel', 'tcg', '-m', '3G', *cpus),
+        *('-kernel', str(image.boot_file('vmlinuz', host.kernel))),
+        *('-initrd', str(image.boot_file('initrd.img', host.kernel))),
+        *('-append', f'{_KERNEL_ARGUMENTS} {CGROUPS[host.cgroups]}'),
+        *('-drive', f'file={disk},format=raw,if=virtio,snapshot=on'),
+        *('-device', 'virtio-rng-pci', '-serial', 'file:console.log'),
+        '-nic',
+        f'user,model=virtio-net-pci,ipv6=off,restrict={restrict},'
+        f'hostfwd=tcp:127.0.0.1:{port}-:22',
+    ]
+
+
+def _wait_until_up(machine: Machine, qemu: 'subprocess.Popen[bytes]') -> None:
+    deadline = time.monotonic() + _BOOT_SECONDS
+    while machine.run('true').returncode:
+        if qemu.poll() is not None or time.monotonic() > deadline:
+            console = machine.console
+            said = (
+                console.read_text(errors='replace') if console.exists() else ''
+            )
+            raise SystemExit(f'{said}\nThe VM did not start.')
+        time.sleep(2)
+    machine.run('systemctl is-system-running --wait', timeout=_BOOT_SECONDS)
