@@ -1,9 +1,5 @@
-"""The static protection: the hook, the partitions and their weights."""
+"""The static protection: the partitions and their weights."""
 
-import pathlib
-import re
-import shlex
-import shutil
 from typing import Optional
 
 from nova_priority import installation
@@ -11,75 +7,23 @@ from nova_priority import priority
 from nova_priority import weights
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
+from nova_priority.checks import hook as hook_check
 from nova_priority.host import cgroups
 from nova_priority.host import daemons
 from nova_priority.host import enforcers
 from nova_priority.host import lease
 from nova_priority.host import protection
 
-_INSTALL = (
-    "Run 'nova-priority install' where libvirtd runs, then 'systemctl "
-    "daemon-reload', and restart libvirtd."
+_PROBE = (
+    "Run 'nova-priority check --probe', which makes the partitions as a VM's "
+    'start would, and measures them.'
 )
 _REPAIR = 'Start nova-priority-agent, which restores this setting.'
 # How much of a busy vCPU's time low VMs may take before we warn.
 _TOLERABLE_PERCENT = 0.3
-# Where the wrapper looks for a program that it names without a folder.
-_HOOK_PATH = '/usr/local/bin:/usr/bin:/bin'
 
-
-def hook(
-    site: base.CheckContext, host: snapshot.Snapshot
-) -> base.CheckResults:
-    scripts = enforcers.hook_scripts(site.root)
-    only = site.root / 'etc' / installation.ONLY_HOOK
-    if not scripts:
-        yield base.warning(
-            'It is not installed. A low VM that arrives from a stock host or '
-            'a saved state keeps its old CPUs, and without systemd nothing '
-            'makes the partitions after a reboot.',
-            _INSTALL,
-        )
-        return
-    if only not in scripts and not installation.runs_hook_folder(site.root):
-        yield base.failure(
-            f'libvirt before 6.5 runs {only} alone, which does not call it.',
-            _INSTALL,
-            fatal=_is_all_there_is(site, host),
-        )
-        return
-    programs = {script: _program(script) for script in scripts}
-    if not any(programs.values()):
-        yield base.warning(
-            f'{scripts[0]} is a wrapper of your own, which was not checked.',
-            'Make sure that it passes on its arguments, input and output, and '
-            "never fails; or use 'nova-priority install'.",
-        )
-    for script, program in programs.items():
-        if program and shutil.which(program, path=_HOOK_PATH):
-            yield base.success(f'{script} runs {program}.')
-        elif program:
-            yield base.failure(
-                f'{script} does nothing: it cannot find {program}.',
-                _INSTALL,
-                fatal=_is_all_there_is(site, host),
-            )
-
-
-def _program(script: pathlib.Path) -> Optional[str]:
-    """Return what a copy of our wrapper runs, or None for another script."""
-    found = re.search(
-        r'(?m)^HOOK=(.+)\n(?s:.*)command -v "\$HOOK"',
-        script.read_text(errors='surrogateescape'),
-    )
-    return shlex.split(found[1])[0] if found else None
-
-
-def _is_all_there_is(site: base.CheckContext, host: snapshot.Snapshot) -> bool:
-    """Tell whether high VMs depend on the hook alone."""
-    others = set(enforcers.find(site.root))
-    others -= {enforcers.HOOK, enforcers.PARTITION}
-    return _lends(host) and not others
+# Release 1.0.0 had this check here.
+hook = hook_check.hook
 
 
 def _lends(host: snapshot.Snapshot) -> bool:
@@ -120,7 +64,9 @@ def low_partition(
     elif path.exists():
         yield base.failure(
             f'{where} is unprotected: low VMs compete as equals.',
-            _REPAIR if enforcers.find(site.root) else f'{_INSTALL} {_REPAIR}',
+            _REPAIR
+            if enforcers.find(site.root)
+            else f'{hook_check.install_advice(site)} {_REPAIR}',
             fatal=site.mixing or _lends(host),
         )
     else:
@@ -132,8 +78,8 @@ def _not_in_use(
 ) -> base.CheckResult:
     found = enforcers.find(site.root)
     if found:
-        return base.success(
-            f'Not in use yet. To be protected by: {", ".join(found)}.'
+        return base.unknown(
+            f'Not in use yet. To be protected by: {", ".join(found)}.', _PROBE
         )
     # A hook of the operator's may reach ours in a way that we cannot see.
     hooks = (site.root / 'etc' / installation.ONLY_HOOK).parent
@@ -142,7 +88,7 @@ def _not_in_use(
     )
     return base.failure(
         'Not in use yet, and nothing is in place to protect it.',
-        _INSTALL,
+        hook_check.install_advice(site),
         fatal=site.mixing and not unknown,
     )
 
@@ -152,17 +98,23 @@ def raised_weights(
 ) -> base.CheckResults:
     partitions = host.partitions
     if host.skylark:
-        yield base.success('Skylark sets them.')
-        return
-    if not partitions.in_use():
-        yield base.success('They are raised when a priority VM starts.')
+        yield _set_by_skylark(host)
         return
     static = weights.raised()
+    high = _weight(host, priority.HIGH)
+    if not partitions.in_use() and (not high or high.weight < static.weight):
+        yield base.unknown(
+            'They are to be raised when a priority VM starts.', _PROBE
+        )
+        return
     relieved = lease.read(site.root) is not None
     leased = lease.read(site.root, lease.RAISED_PATH) is not None
     for vm_class in (priority.HIGH,) if relieved else (priority.HIGH, None):
         setting = protection.read(partitions, vm_class)
         if not setting:
+            yield base.unknown(
+                f'{partitions.name(vm_class)} has no CPU cgroup yet.', _PROBE
+            )
             continue
         has = f'{partitions.name(vm_class)} has {setting}'
         if setting.weight < static.weight:
@@ -186,6 +138,25 @@ def raised_weights(
             )
     if not daemons.agent_is_running(site.root):
         yield _without_agent(site, host)
+
+
+def _weight(
+    host: snapshot.Snapshot, vm_class: str
+) -> Optional[weights.Setting]:
+    if host.mounts.missing(['cpu']):
+        return None
+    return protection.read(host.partitions, vm_class)
+
+
+def _set_by_skylark(host: snapshot.Snapshot) -> base.CheckResult:
+    high = _weight(host, priority.HIGH)
+    if high:
+        name = host.partitions.name(priority.HIGH)
+        return base.success(f'Skylark sets them: {name} has {high}.')
+    return base.unknown(
+        'Skylark is to set them, but there is no high partition yet.',
+        'Check again once a high VM has started.',
+    )
 
 
 def _without_agent(site: base.Site, host: snapshot.Snapshot) -> base.Verdict:

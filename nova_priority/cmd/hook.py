@@ -4,6 +4,7 @@ libvirt waits for each call, and most calls have nothing to do. So modules that
 are slow to import are imported only when they are needed.
 """
 
+import os
 import sys
 
 from nova_priority.host import starting
@@ -13,7 +14,14 @@ usage: nova-priority-hook NAME OPERATION SUB-OPERATION EXTRA <XML
 
 libvirt's qemu hook for priority VMs. It reads Nova's usual configuration, or
 the files and folders that NOVA_PRIORITY_CONFIG lists, separated by colons.
+
+The operation self-test changes nothing, and prints the files that it reads.
+An error is logged, and the exit status is 0 all the same, as libvirt needs.
+With NOVA_PRIORITY_HOOK_STRICT=1 it is 3.
 """
+
+#: The exit status for an error that was caught, if the caller asks for it.
+FAILED = 3
 
 # Searching for these is quicker than parsing. A domain whose XML lacks them
 # has no priority. One that has them is parsed later, to be sure.
@@ -37,11 +45,20 @@ def main() -> int:
         _start_logging(name, operation)
         import logging
 
-        logging.getLogger(__name__).error('%s', error)
+        # The wrapper records the last line.
+        message = ' '.join(str(error).split()) or repr(error)
+        logging.getLogger(__name__).error('%s', message)
+        if os.environ.get('NOVA_PRIORITY_HOOK_STRICT') == '1':
+            return FAILED
     return 0
 
 
 def _handle(name: str, operation: str) -> None:
+    if operation == 'self-test':
+        from nova_priority.hook import self_test
+
+        print(*self_test.run(), sep=os.pathsep)
+        return
     xml = sys.stdin.buffer.read()
     if _PRIORITY not in xml:
         return

@@ -1,4 +1,23 @@
-"""``nova-priority install``."""
+"""``nova-priority install``.
+
+For packagers:
+
+* To build, run ``nova-priority install --root DIR --bin-dir /usr/bin``. Ship
+  all of ``DIR/etc/libvirt/hooks`` as it is, and move the units from
+  ``DIR/etc/systemd/system`` to ``/usr/lib/systemd/system``. Do not make the
+  hooks configuration files: libvirt also runs a ``.dpkg-old`` or ``.rpmsave``.
+  Do not ship ``/etc/default/nova-priority``, which holds a host's own paths.
+* After installing or upgrading, run ``/usr/bin/nova-priority install``. It
+  finds the package's units and takes over from an install by pip: it keeps the
+  stored paths, and removes the unedited copies that hide the package's files.
+  Exit code 1 asks the operator to act, and need not fail the script. Then run
+  ``systemctl daemon-reload``, and reload whichever of virtqemud and libvirtd
+  is active, which tests the hook.
+* With SELinux, load the module in ``etc/selinux`` before that command. While
+  the policy would not let libvirt run a hook, the command keeps the hooks from
+  being executable.
+* To remove, delete the files. ``install --remove`` leaves a package's alone.
+"""
 
 import argparse
 import logging
@@ -14,10 +33,16 @@ from nova_priority import installation
 from nova_priority.cmd import base
 from nova_priority.conf import agent as agent_conf
 from nova_priority.host import domains
+from nova_priority.host import libvirt_daemon
 
 LOG = logging.getLogger(__name__)
 
-_CHANGES = {installation.CREATE, installation.UPDATE, installation.REMOVE}
+_CHANGES = {
+    installation.CREATE,
+    installation.UPDATE,
+    installation.REMOVE,
+    installation.DISABLE,
+}
 _NOVA_CONF = '/etc/nova/nova.conf'
 
 
@@ -71,11 +96,15 @@ def _reasons_to_stay(
 class Install(base.Lister):
     """Put the libvirt hook and the systemd units in place, or remove them.
 
-    Run it as root where libvirtd runs. The files name the programs of this
-    installation, and any --config-file or --config-dir that you give. If you
-    give none, those of the last install are kept. A file that you wrote or
-    edited is left alone, and the exit code is then 1. No service is started or
-    stopped.
+    Run it as root where libvirt runs. The files name the programs of this
+    installation. Any --config-file or --config-dir that you give is stored in
+    /etc/default/nova-priority for the hook and the agent. If you give none,
+    those of the last install are kept. A file that you wrote or edited is left
+    alone, and the exit code is then 1. No service is started or stopped.
+
+    Where a deb or an RPM has brought the files, it stores the paths, and
+    removes its earlier copies that would hide the package's. --remove leaves
+    the package's files alone.
     """
 
     examples = """
@@ -165,10 +194,11 @@ class Install(base.Lister):
         elif actions & _CHANGES:
             installation.carry_out(steps)
             LOG.info(
-                "Now run 'systemctl daemon-reload' and restart libvirtd; "
-                'running VMs are not disturbed.'
+                "Now run 'systemctl daemon-reload', then %s. Running VMs are "
+                'not disturbed.',
+                libvirt_daemon.reload_advice(args.root),
             )
-        if installation.KEEP in actions:
+        if actions & {installation.KEEP, installation.DISABLE}:
             self.exit_code = 1
         return ('path', 'action', 'note'), [
             (str(step.path), step.action, step.note) for step in steps

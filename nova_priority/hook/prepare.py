@@ -19,12 +19,17 @@ from nova_priority.host import writer as host_writer
 
 
 def prepare(name: str, xml: bytes, root: pathlib.Path = cgroups.ROOT) -> None:
-    """Make the partitions, and put their weights in force."""
+    """Make the partitions, and put their weights in force.
+
+    :raises HostError: if any of it failed, once the rest is done.
+    """
     guest = domain.parse(xml)
     if domain.get_priority(guest):
         partitions = host_partitions.find(root)
-        protection.apply(partitions, host_writer.Writer(), starting=True)
+        writer = host_writer.Writer()
+        protection.apply(partitions, writer, starting=True)
         _make_way(name, guest, partitions)
+        writer.raise_failure()
 
 
 def start(name: str, xml: bytes, root: pathlib.Path = cgroups.ROOT) -> None:
@@ -67,7 +72,7 @@ def _raise_cap(partitions: host_partitions.Partitions, quota: float) -> None:
     if original is None:
         return
     values = (control.room_for(quota), original)
-    host_writer.Writer().write(
+    host_writer.Writer(strict=True).write(
         control.file,
         min(values, key=lambda value: control.cpus(value) or math.inf),
         "cgroup v1 refuses a VM a quota above its partition's",

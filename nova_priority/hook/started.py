@@ -16,4 +16,4 @@ def started(name: str, xml: bytes, root: pathlib.Path = cgroups.ROOT) -> None:
     """Put a low VM first in line for the OOM killer."""
     if domain.get_priority(domain.parse(xml)) == priority.LOW:
         pid = int((root / _STATE_DIR / f'{name}.pid').read_text())
-        oom.put_first(pid, root, writer.Writer())
+        oom.put_first(pid, root, writer.Writer(strict=True))

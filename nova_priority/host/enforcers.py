@@ -7,6 +7,7 @@ from typing import List
 
 from nova_priority.host import cgroups
 from nova_priority.host import daemons
+from nova_priority.host import libvirt_daemon
 from nova_priority.host import partitions
 from nova_priority.host import protection
 from nova_priority.host import systemd
@@ -33,7 +34,7 @@ def has_slice_units(root: pathlib.Path = cgroups.ROOT) -> bool:
 
 def hook_scripts(root: pathlib.Path = cgroups.ROOT) -> List[pathlib.Path]:
     """Return those of libvirt's hook scripts that call our hook."""
-    folder = root / _HOOK_DIR
+    folder = libvirt_daemon.find(root).root() / _HOOK_DIR
     return [
         path
         for path in [folder / 'qemu', *sorted(folder.glob('qemu.d/*'))]

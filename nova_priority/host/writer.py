@@ -167,6 +167,11 @@ class Writer:
             act=lambda: path.mkdir(exist_ok=True),
         )
 
+    def raise_failure(self) -> None:
+        """Raise HostError for the last failure, if there has been any."""
+        if self.errors:
+            raise HostError(self.last_failure)
+
     def fail(self, target: str, message: str) -> Outcome:
         """Record that a target cannot be brought to its wanted state."""
         self.errors += 1

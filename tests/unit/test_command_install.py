@@ -1,3 +1,4 @@
+import hashlib
 import os
 import pathlib
 import subprocess
@@ -7,14 +8,18 @@ import testtools
 
 from nova_priority import installation
 from tests import command
+from tests import releases
+from tests.unit import test_hook
 
 HOOK = f'etc/{installation.HOOK}'
 ONLY_HOOK = f'etc/{installation.ONLY_HOOK}'
+DAEMON_HOOK = f'etc/{installation.DAEMON_HOOK}'
+DEFAULTS = f'etc/{installation.DEFAULTS}'
 LOW_SLICE = 'etc/systemd/system/low_prio_machine.slice'
 AGENT_UNIT = 'etc/systemd/system/nova-priority-agent.service'
 
 
-class TestInstall(testtools.TestCase):
+class InstallTestCase(testtools.TestCase):
     def setUp(self):
         super().setUp()
         self.root = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
@@ -40,6 +45,8 @@ class TestInstall(testtools.TestCase):
     def files(self):
         return {path for path in self.root.rglob('*') if not path.is_dir()}
 
+
+class TestInstall(InstallTestCase):
     def test_dry_run_install_repeat_update_and_remove(self):
         planned = self.install('--dry-run')
         self.assertEqual({'create'}, set(planned.values()))
@@ -62,8 +69,9 @@ class TestInstall(testtools.TestCase):
         ).chmod(0o755)
         self.install('--config-file', '/a b.conf', '--config-dir', '/c')
 
+        wrapper = test_hook.rooted(self.root / HOOK, self.root)
         output = subprocess.check_output(
-            [str(self.root / HOOK), 'vm', 'migrate', 'begin', '-'],
+            ['/bin/sh', '-c', wrapper, HOOK, 'vm', 'migrate', 'begin', '-'],
             input=b'<partition>/low_prio_machine</partition>',
             env={},
         )
@@ -73,7 +81,7 @@ class TestInstall(testtools.TestCase):
         self.install('--config-file', '/a b.conf')
         lines = (self.root / AGENT_UNIT).read_text().splitlines()
 
-        self.assertIn('Environment="NOVA_PRIORITY_CONFIG=/a b.conf"', lines)
+        self.assertIn(f'EnvironmentFile=-/{DEFAULTS}', lines)
         commands = [
             line
             for line in lines
@@ -103,8 +111,19 @@ class TestInstall(testtools.TestCase):
         self.assertEqual('create', self.install()[ONLY_HOOK])
         old.rename(old.with_name('libvirt.so.0.10000.0'))
         self.assertTrue(installation.runs_hook_folder(self.root))
-        self.assertNotIn(HOOK, self.install())
-        self.assertEqual('remove', self.install('--remove')[ONLY_HOOK])
+        done = self.install()
+        self.assertNotIn(HOOK, done)
+        self.assertEqual('unchanged', done['etc/libvirt/hooks/daemon'])
+        self.assertEqual(
+            dict.fromkeys(done, 'remove'), self.install('--remove')
+        )
+
+    def test_old_libvirt_with_a_daemon_hook_of_the_operator(self):
+        self.put('usr/lib64/libvirt.so.0.6000.0')
+        own = self.put('etc/libvirt/hooks/daemon', 'own')
+        self.install()
+        self.install('--remove')
+        self.assertEqual('own', own.read_text())
 
     def test_old_libvirt_with_a_hook_of_the_operator(self):
         self.put('usr/lib/x86_64-linux-gnu/libvirt.so.0.4005.0')
@@ -129,6 +148,22 @@ class TestInstall(testtools.TestCase):
         self.assertEqual({'unchanged'}, set(self.install().values()))
         self.install('--config-file', '/d.conf')
         self.assertEqual(['/d.conf'], installation.installed_config(self.root))
+
+    def test_defaults_of_the_operator_count_and_are_never_rewritten(self):
+        text = '# Mine\nNOVA_PRIORITY_CONFIG="/a b.conf:/c"  # Why\n'
+        path = self.put(DEFAULTS, text)
+        self.assertEqual('unchanged', self.install()[DEFAULTS])
+        self.assertEqual(
+            ['/a b.conf', '/c'], installation.installed_config(self.root)
+        )
+        result = command.run(
+            *('install', '--root', self.root, '--bin-dir', self.bin_dir),
+            *('--config-file', '/d.conf'),
+        )
+        self.assertEqual(1, result.code)
+        self.assertIn("NOVA_PRIORITY_CONFIG='/d.conf'", result.err)
+        self.install('--remove')
+        self.assertEqual(text, path.read_text())
 
     def assert_stays(self, words, *argv):
         before = self.files()
@@ -177,3 +212,69 @@ class TestInstall(testtools.TestCase):
         )
         self.assertEqual((1, set()), (result.code, self.files()))
         self.assertIn("'/%h'", result.err)
+
+
+class TestPackagedHost(InstallTestCase):
+    """A package is unpacked over what release 1.0.0 installed."""
+
+    def setUp(self):
+        super().setUp()
+        self.bin_dir = '/usr/bin'
+        self.install()
+        (self.root / 'usr/lib').mkdir(parents=True)
+        (self.root / 'etc/systemd').rename(self.root / 'usr/lib/systemd')
+        self.package = {path: path.read_bytes() for path in self.files()}
+
+    def assert_package_is_whole(self):
+        self.assertEqual(
+            self.package, {path: path.read_bytes() for path in self.package}
+        )
+
+    def test_takes_over_and_keeps_the_paths_and_the_agent_enabled(self):
+        old = next(iter(releases.stored('host.json')))['installed']
+        for name, text in old.items():
+            # As that release stored --config-file and --config-dir.
+            body = ''.join(text.splitlines(True)[:-1])
+            line = 'NOVA_PRIORITY_CONFIG=/a b.conf:/c'
+            if name == AGENT_UNIT:
+                body = body.replace('\nType', f'\nEnvironment="{line}"\nType')
+            digest = hashlib.sha256(body.encode()).hexdigest()
+            self.put(
+                f'{name}.rpmorig' if name == HOOK else name,
+                f'{body}# Written by "nova-priority install". sha256:{digest}\n',
+            )
+        link = self.root / 'etc/systemd/system/multi-user.target.wants'
+        link.mkdir()
+        link /= 'nova-priority-agent.service'
+        link.symlink_to(f'/{AGENT_UNIT}')
+
+        self.install()
+
+        self.assertEqual(
+            {*self.package, link, self.root / DEFAULTS}, self.files()
+        )
+        self.assert_package_is_whole()
+        self.assertEqual(
+            ['/a b.conf', '/c'], installation.installed_config(self.root)
+        )
+        self.assertEqual(
+            f'/usr/lib/systemd/system/{link.name}', os.readlink(str(link))
+        )
+        self.assertEqual({'unchanged', 'skip'}, set(self.install().values()))
+
+    def test_edited_unit_stays_and_is_named(self):
+        self.put(LOW_SLICE, 'mine')
+        self.assertEqual('keep', self.install(code=1)[LOW_SLICE])
+
+    def test_another_copy_neither_hides_nor_removes_the_package(self):
+        result = command.run(
+            'install', '--root', self.root, '--bin-dir', '/usr/local/bin'
+        )
+        self.assertEqual(1, result.code)
+        self.assertIn('A package has installed', result.err)
+        self.assertEqual(
+            {HOOK: 'keep', DAEMON_HOOK: 'keep'},
+            self.install('--remove', '--force', code=1),
+        )
+        self.assertEqual(set(self.package), self.files())
+        self.assert_package_is_whole()

@@ -1,5 +1,7 @@
 import os
 import pathlib
+import re
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +15,7 @@ from nova_priority.hook import arrival
 from nova_priority.hook import prepare
 from nova_priority.host import cpu_quota
 from nova_priority.host import daemons
+from nova_priority.host import hook_records
 from nova_priority.host import starting
 from nova_priority.host import undo
 from nova_priority.host import writer
@@ -33,6 +36,13 @@ cpu_dedicated_set = 0-11
 cpu_shared_set = 12-13
 cpu_priority_mix_enable = True
 """
+
+
+def rooted(wrapper, root):
+    """Return a wrapper's text, with this machine's files moved below root."""
+    return re.sub(
+        '(?m)^(DEFAULTS|RECORDS)=', rf'\1={root}', wrapper.read_text()
+    )
 
 
 def domain_xml(partition, cpuset='4-5', more=''):
@@ -168,6 +178,7 @@ class ProgramTestCase(testtools.TestCase):
         self.config = self.folder / 'nova.conf'
         self.config.write_text('[compute]\ncpu_shared_set = 0\n')
         self._script('logger', f'#!/bin/sh\necho "$@" >>{self.folder}/log\n')
+        self.wrapper = self._script('wrapper', rooted(WRAPPER, self.folder))
         self.hook = self._script(
             'nova-priority-hook',
             f'#!/bin/sh\nexec "{sys.executable}" -c "'
@@ -191,6 +202,7 @@ class ProgramTestCase(testtools.TestCase):
             env={
                 'PATH': f'{self.folder}:/usr/bin:/bin',
                 'LC_ALL': 'C',
+                'PYTHONPATH': str(REPOSITORY),
                 'NOVA_PRIORITY_CONFIG': str(self.config),
             },
         )
@@ -200,7 +212,7 @@ class ProgramTestCase(testtools.TestCase):
 
 class CommandTest(ProgramTestCase):
     def test_prints_the_fitted_domain(self):
-        for program in (self.hook, WRAPPER):
+        for program in (self.hook, self.wrapper):
             for operation in ('migrate', 'restore'):
                 done = self._call(program, operation, domain_xml(LOW, '99'))
                 fitted = etree.fromstring(done.stdout)
@@ -254,7 +266,7 @@ class WrapperTest(ProgramTestCase):
         ]:
             self.hook.write_text(text)
             for operation in OPERATIONS:
-                done = self._call(WRAPPER, operation, domain_xml(LOW))
+                done = self._call(self.wrapper, operation, domain_xml(LOW))
                 self.assertEqual(b'', done.stdout)
         log = (self.folder / 'log').read_text()
         self.assertIn(
@@ -264,16 +276,49 @@ class WrapperTest(ProgramTestCase):
     def test_configuration_may_have_comments_in_any_language(self):
         with self.config.open('ab') as file:
             file.write('# caf\u00e9\n'.encode())
-        done = self._call(WRAPPER, 'migrate', domain_xml(LOW, '99'))
+        done = self._call(self.wrapper, 'migrate', domain_xml(LOW, '99'))
         self.assertIn(b'cpuset="0"', done.stdout)
 
-    def test_removed_package_is_silent(self):
-        wrapper = self._script(
-            'wrapper', WRAPPER.read_text().replace('\nHOOK=', '\nHOOK=/gone/')
-        )
-        for operation in OPERATIONS:
-            done = self._call(wrapper, operation, domain_xml(LOW))
+    def _records(self):
+        return hook_records.read(self.folder)
+
+    def test_each_failure_is_recorded_with_its_cause(self):
+        defaults = self.folder / 'etc/default/nova-priority'
+        defaults.parent.mkdir(parents=True)
+        for damage, status, words in [
+            (lambda: self.config.write_text('[compute'), '3', 'nova.conf'),
+            (lambda: self.hook.write_text('#!/bin/sh\nexit 9'), '9', '^$'),
+            (lambda: self.hook.write_text('#!/gone'), '127', 'No such file'),
+            (lambda: self.hook.chmod(0o644), '126', 'Permission denied'),
+            (self.hook.unlink, '127', 'No such file'),
+            (lambda: defaults.write_text("A='"), '2', str(defaults)),
+        ]:
+            damage()
+            done = self._call(self.wrapper, 'migrate', domain_xml(LOW))
             self.assertEqual((b'', b''), (done.stdout, done.stderr))
+            failure = self._records().standing_failure()
+            self.assertEqual(('migrate', 'unit-test %s', status), failure[1:4])
+            self.assertRegex(failure.message, words)
+
+    def test_ordinary_vm_is_recorded_as_a_call_and_no_success(self):
+        self._call(self.wrapper, 'prepare', domain_xml('/machine'))
+        called, successes, failures = self._records()
+        self.assertEqual(
+            ('prepare', {}, {}), (called.operation, successes, failures)
+        )
+
+    def test_records_that_cannot_be_written_fail_no_call(self):
+        self.hook.write_text('#!/bin/sh\necho ran\n')
+        folder = self.folder / hook_records.FOLDER
+        folder.mkdir(parents=True)
+        for name in ('called', 'migrate-low.ok'):
+            (folder / name).symlink_to('/dev/full')
+        full = self._call(self.wrapper, 'migrate', domain_xml(LOW))
+        shutil.rmtree(str(folder))
+        folder.touch()
+        refused = self._call(self.wrapper, 'migrate', domain_xml(LOW))
+        for done in (full, refused):
+            self.assertEqual((b'ran', b''), (done.stdout, done.stderr))
 
     def test_hook_is_not_run_for_an_ordinary_vm_or_at_reconnect(self):
         self.hook.write_text('#!/bin/sh\necho ran\n')
@@ -282,10 +327,10 @@ class WrapperTest(ProgramTestCase):
             ('migrate', '/machine', b''),
             ('reconnect', LOW, b''),
         ]:
-            done = self._call(WRAPPER, operation, domain_xml(partition))
+            done = self._call(self.wrapper, operation, domain_xml(partition))
             self.assertEqual(output, done.stdout)
 
     def test_large_xml_passes_as_it_is(self):
         self.hook.write_text('#!/bin/sh\ncat\n')
         xml = domain_xml(LOW, more='<a>$HOME `id` \\n %s *\n</a>' * 20000)
-        self.assertEqual(xml, self._call(WRAPPER, 'migrate', xml).stdout)
+        self.assertEqual(xml, self._call(self.wrapper, 'migrate', xml).stdout)
