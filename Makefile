@@ -38,7 +38,7 @@ docs:
 
 # The packages, in dist/. A hypervisor can build them without tox or pip.
 deb rpm:
-	@tools/packaging/build.sh $@
+	@tools/packaging/build.sh $@ $(ARGS)
 
 # The patch series and the sample configuration.
 generate:

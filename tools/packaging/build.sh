@@ -2,7 +2,7 @@
 # Build the packages from the working tree into dist/, with the distribution's
 # own tools and libraries. As root, it installs those that are missing.
 #
-# Usage: tools/packaging/build.sh deb|rpm
+# Usage: tools/packaging/build.sh deb | rpm [RPMBUILD_OPTION...]
 set -eu
 cd "$(dirname "$0")/../.."
 here=$PWD/tools/packaging
@@ -77,6 +77,7 @@ EOF
     publish deb "$work"/*.deb
 }
 
+# Its arguments go to rpmbuild.
 build_rpm() {
     spec=$work/nova-priority.spec
     sed -e "s/@VERSION@/$version/" \
@@ -87,16 +88,16 @@ build_rpm() {
             python3-oslo.config, python3-oslo.log, python3-oslo.utils,
             python3-setuptools"
         # Debian's rpm has no record of what is installed, and few macros.
-        set -- --nodeps --load "$here/rpm/debian.macros"
+        set -- --nodeps --load "$here/rpm/debian.macros" "$@"
     else
         tools=$(sed -n 's/^BuildRequires: *//p' "$spec")
         # shellcheck disable=SC2086
         rpm -q --quiet --whatprovides rpm-build $tools ||
             as_root dnf install -y rpm-build $tools
-        set --
     fi
     copy_source
     tar -czf "$work/$name.tar.gz" -C "$work" "$name"
+    cp "$here"/scriptlets/*.sh "$work"
     rpmbuild -ba --define "_topdir $work/rpm" --define "_sourcedir $work" \
         "$@" "$spec"
     # The source package is kept apart, since dnf cannot install it.
@@ -106,9 +107,13 @@ build_rpm() {
 }
 
 case ${1:-} in
-deb | rpm) "build_$1" ;;
+deb) build_deb ;;
+rpm)
+    shift
+    build_rpm "$@"
+    ;;
 *)
-    echo "Usage: $0 deb|rpm" >&2
+    echo "Usage: $0 deb | rpm [RPMBUILD_OPTION...]" >&2
     exit 2
     ;;
 esac

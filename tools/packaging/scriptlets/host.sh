@@ -1,5 +1,5 @@
-# What the deb and the RPM do to a host. The build copies this into their
-# scripts. rpm would expand a percent sign, so there is none.
+# What nova-priority-host does to a host. The build copies this into the scripts
+# of the deb and the RPM. rpm would expand a percent sign, so there is none.
 #
 # Nothing here may stop or restart a slice, which would kill its VMs.
 
@@ -8,7 +8,7 @@ defaults=/etc/default/nova-priority
 # The units that hold low VMs back. They need nothing but systemd and a shell.
 static_units='high_prio_machine.slice low_prio_machine.slice
     nova-priority-weights.service'
-lent_mark='# Left by nova-priority-host, until the next boot.'
+left_mark='# Left by nova-priority-host, until the next boot.'
 
 say() {
     echo "nova-priority: $*" | fold -s -w 79 >&2
@@ -93,7 +93,7 @@ after_unpacking() {
             "'systemctl daemon-reload'."
     fi
     for unit in $static_units; do
-        if grep -qsxF "$lent_mark" "/run/systemd/system/$unit"; then
+        if grep -qsxF "$left_mark" "/run/systemd/system/$unit"; then
             rm "/run/systemd/system/$unit"
         fi
     done
@@ -101,17 +101,6 @@ after_unpacking() {
         systemctl daemon-reload || true
     fi
     reload_libvirt
-}
-
-# Usage: report_pip_copy LIBRARY_DIR PIP_COMMAND
-report_pip_copy() {
-    for copy in /usr/local/lib*/python3*/*-packages/nova_priority; do
-        if [ -f "$copy/__init__.py" ]; then
-            say "pip has left a copy in $copy, which Nova and the command" \
-                "nova-priority may use in place of this package's, in $1." \
-                "Run '$2', then restart Nova's services on this host."
-        fi
-    done
 }
 
 # When a hook fails as libvirt restarts, libvirt kills every VM.
@@ -146,7 +135,7 @@ keep_units_until_reboot() {
     has_systemd && [ -f "$1/nova-priority-weights.service" ] || return 0
     for unit in $static_units; do
         if [ ! -e "/run/systemd/system/$unit" ]; then
-            { cat "$1/$unit" && echo "$lent_mark"; } \
+            { cat "$1/$unit" && echo "$left_mark"; } \
                 >"/run/systemd/system/$unit" || return 1
         fi
     done
@@ -170,17 +159,4 @@ after_removal() {
         systemctl daemon-reload || true
     fi
     reload_libvirt
-}
-
-# Every Python imports the package, so one that root starts during the removal
-# writes bytecode again. Python would import the folder that is left.
-#
-# Usage: after_library_removal LIBRARY_DIR
-after_library_removal() {
-    if [ -d "$1/nova_priority" ]; then
-        find "$1/nova_priority" -depth \
-            \( -name '*.pyc' -o -type d -empty \) -delete
-    fi
-    say "Restart Nova's services on this host. Until then, they go on with" \
-        "the code that they have loaded."
 }
