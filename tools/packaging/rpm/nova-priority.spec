@@ -162,7 +162,7 @@ fi
 %{_bindir}/nova-priority
 %{_mandir}/man8/nova-priority.8*
 %{python3_sitelib}/nova_priority/
-%{python3_sitelib}/nova_priority-%{version}-*.egg-info/
+%{python3_sitelib}/nova_priority-%{version}*.egg-info/
 %{python3_sitelib}/nova_priority.pth
 %{python3_sitelib}/nova_priority.start
 
