@@ -84,9 +84,9 @@ build_rpm() {
         -e "s/@DATE@/$(LC_ALL=C date '+%a %b %d %Y')/" \
         "$here/rpm/nova-priority.spec" >"$spec"
     if [ -e /etc/debian_version ]; then
-        apt_satisfy "dpkg-dev, rpm, python3-cliff, python3-lxml,
-            python3-oslo.config, python3-oslo.log, python3-oslo.utils,
-            python3-setuptools"
+        apt_satisfy "dpkg-dev, rpm, checkpolicy, semodule-utils, python3-cliff,
+            python3-lxml, python3-oslo.config, python3-oslo.log,
+            python3-oslo.utils, python3-setuptools"
         # Debian's rpm has no record of what is installed, and few macros.
         set -- --nodeps --load "$here/rpm/debian.macros" "$@"
     else

@@ -7,6 +7,9 @@
 # kill its VMs.
 %global agent nova-priority-agent.service
 
+# It comes with the library, so that it can be loaded before the hook arrives.
+%global policy %{_datadir}/selinux/packages/nova_priority.pp
+
 # The programs' first lines are already right. See stage.py.
 %global __brp_mangle_shebangs_exclude_from ^(%{_bindir}|%{_libexecdir}|%{_sysconfdir})/
 
@@ -24,6 +27,8 @@ Source1:        host.sh
 Source2:        library.sh
 BuildArch:      noarch
 
+BuildRequires:  checkpolicy
+BuildRequires:  policycoreutils
 BuildRequires:  python3-devel
 BuildRequires:  python3-setuptools
 BuildRequires:  systemd
@@ -87,10 +92,13 @@ cp -p doc/source/*.rst manual
 
 %build
 %py3_build
+checkmodule -M -m -o nova_priority.mod etc/selinux/nova_priority.te
+semodule_package -o nova_priority.pp -m nova_priority.mod
 
 
 %install
 %py3_install
+install -D -m 644 nova_priority.pp %{buildroot}%{policy}
 PYTHONPATH=%{buildroot}%{python3_sitelib} PYTHONDONTWRITEBYTECODE=1 \
     %{__python3} -m tools.packaging.stage %{buildroot} --python %{__python3} \
     --library-dir %{python3_sitelib} --unit-dir %{_unitdir}
@@ -124,8 +132,13 @@ fi
 
 %pre host
 %include %{SOURCE1}
-# This comes before the hook is on the disk, and a failure keeps it off.
-load_selinux_module %{python3_sitelib}/nova_priority/etc/selinux || exit 1
+# A policy that does not need the module refuses it.
+refusal=$(semodule --install %{policy} 2>&1)
+if ! %{__python3} -I -c 'from nova_priority.host import selinux
+raise SystemExit(selinux.blocks_hooks() and selinux.PROBLEM or None)'; then
+    say "Not installed, since %{policy} could not be loaded. $refusal"
+    exit 1
+fi
 before_unpacking || exit 1
 
 %post host
@@ -140,6 +153,12 @@ if [ $1 -eq 1 ] && has_systemd; then
     systemctl try-restart %{agent} || :
 fi
 
+%triggerin host -- selinux-policy-targeted
+# A newer policy may begin to need the module.
+if [ $2 -gt 1 ]; then
+    semodule --install %{policy} >/dev/null 2>&1 || :
+fi
+
 %preun host
 %include %{SOURCE1}
 if [ $1 -eq 0 ]; then
@@ -151,7 +170,10 @@ fi
 %include %{SOURCE1}
 if [ $1 -eq 0 ]; then
     after_removal
-    unload_selinux_module
+    # Other hooks may have come to depend on the module.
+    if [ -z "$(ls -A $hooks 2>/dev/null)" ]; then
+        semodule --remove nova_priority >/dev/null 2>&1 || :
+    fi
 fi
 %systemd_postun_with_restart %{agent}
 
@@ -165,6 +187,7 @@ fi
 %{python3_sitelib}/nova_priority-%{version}*.egg-info/
 %{python3_sitelib}/nova_priority.pth
 %{python3_sitelib}/nova_priority.start
+%{policy}
 
 %files host
 %{_bindir}/nova-priority-agent
