@@ -12,6 +12,7 @@ import pathlib
 import re
 import threading
 from typing import Callable, Dict, Iterator, Optional, Tuple
+import urllib.parse
 
 from nova_priority import weights
 from nova_priority.host import cgroups
@@ -22,7 +23,9 @@ LOG = logging.getLogger(__name__)
 #: The first release that knows ``CPUWeight=idle``, and resets ``cpu.idle``.
 IDLE_SINCE = 252
 
-_MACHINED = 'usr/share/dbus-1/system-services/org.freedesktop.machine1.service'
+_BUS = 'run/dbus/system_bus_socket'
+_MACHINED = 'org.freedesktop.machine1'
+_MACHINED_FILE = f'usr/share/dbus-1/system-services/{_MACHINED}.service'
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
 
@@ -37,11 +40,32 @@ def is_running(root: pathlib.Path = cgroups.ROOT) -> bool:
 
 def places_vms(root: pathlib.Path = cgroups.ROOT) -> bool:
     """Tell whether libvirt can ask systemd-machined for a VM's cgroup."""
-    return (
-        is_running(root)
-        and (root / 'run/dbus/system_bus_socket').exists()
-        and (root / _MACHINED).exists()
-    )
+    bus = root / _BUS
+    if not (is_running(root) and bus.exists()):
+        return False
+    has_file = (root / _MACHINED_FILE).exists()
+    return _offers_machined(bus, has_file) if bus.is_socket() else has_file
+
+
+@functools.lru_cache(maxsize=None)
+def _offers_machined(bus: pathlib.Path, has_file: bool) -> bool:
+    """Ask the bus once, as libvirt does.
+
+    :param has_file: whether our root has machined. In a container that says
+        nothing of the host, so it counts only if the bus does not answer.
+    """
+    command = [
+        'busctl',
+        f'--address=unix:path={urllib.parse.quote(str(bus))}',
+        *('--timeout=2', 'call', 'org.freedesktop.DBus'),
+        *('/org/freedesktop/DBus', 'org.freedesktop.DBus'),
+        'ListActivatableNames',
+    ]
+    try:
+        return f'"{_MACHINED}"' in writer.run(command).split()
+    except writer.HostError as error:
+        LOG.debug('Cannot ask the bus for %s: %s', _MACHINED, error)
+        return has_file
 
 
 @functools.lru_cache(maxsize=None)
@@ -50,7 +74,10 @@ def version() -> int:
     answer = writer.run(['systemctl', 'show', '--property=Version'])
     number = re.search(r'\d+', answer)
     if not number:
-        raise writer.HostError(f'systemd gave no version: {answer!r}')
+        raise writer.HostError(
+            f'systemctl answered {answer!r} when asked for the version of '
+            'systemd. It skips its commands, as it does in a chroot.'
+        )
     return int(number[0])
 
 
@@ -83,6 +110,8 @@ def _set(unit: str, *assignments: str) -> None:
 
 
 def _systemctl(*arguments: str) -> None:
+    # A systemctl that skips its commands exits with 0, but gives no version.
+    version()
     writer.run(['systemctl', *arguments])
 
 

@@ -12,6 +12,9 @@ LOG = logging.getLogger(__name__)
 COMMAND_TIMEOUT = 10
 # Failures of VMs that have since gone must not pile up.
 _FAILURES_KEPT = 1000
+# In a container with the host's process ids, systemctl believes that it is in
+# a chroot. It would skip the command, and exit with 0.
+_ENVIRONMENT = {'SYSTEMD_IGNORE_CHROOT': '1', 'SYSTEMD_OFFLINE': '0'}
 
 
 class HostError(Exception):
@@ -50,6 +53,7 @@ def run(command: Sequence[str]) -> str:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
+            env={**os.environ, **_ENVIRONMENT},
             encoding='utf-8',
             errors='replace',
             timeout=COMMAND_TIMEOUT,

@@ -55,6 +55,7 @@ class TestHost(base.TestCase):
     def test_starved_then_unprotected_then_governed(self):
         # The sandbox has this folder's etc/libvirt in place of the machine's.
         self.box.run(*self.command, 'install', '--root', self.box.directory)
+        self.box.bind(self.box.directory / 'etc/default', '/etc/default')
         self.daemon.start()
         high = guest.boot(
             self.daemon, 'high', '/high_prio_machine', '0', True, busy=False

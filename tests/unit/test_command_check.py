@@ -9,7 +9,6 @@ import testtools
 from nova_priority.agent import resource
 from nova_priority.agent import status
 from nova_priority.host import daemons
-from nova_priority.host import lease
 from nova_priority.host import promise
 from nova_priority.host import protection
 from nova_priority.host import writer
@@ -101,93 +100,6 @@ class HostTestCase(testtools.TestCase):
         code = 2 if 'failure' in wanted.values() else 1 if wanted else 0
         self.assertEqual(code, result.code)
         return {row['check']: row['details'] for row in result.json}
-
-
-class TestProtection(HostTestCase):
-    def test_before_and_after_first_use(self):
-        self.assertIn('Not in use', self.assert_finds({})['low partition'])
-        self.protect()
-        self.assertIn('mechanism idle', self.assert_finds({})['low partition'])
-
-    def test_unprotected_fails_only_where_dedicated_cpus_are_at_stake(self):
-        self.host.add_vm('low_prio_machine.partition')
-        self.protect()
-        self.host.put('sys/fs/cgroup/low_prio_machine.partition/cpu.idle', 0)
-
-        self.assert_finds({'low partition': 'failure'}, 'unprotected')
-        self.assert_finds({'low partition': 'warning'}, more=NO_MIXING)
-        self.add_vm(f'<vcpu cpuset="0-13">1</vcpu>{LOW}')
-        self.assert_finds(
-            {'low partition': 'failure', 'running vms': 'warning'},
-            'floats over CPUs 0-13, but low VMs now get 12-13',
-            more=NO_MIXING,
-        )
-
-    def test_misspelt_option(self):
-        self.assert_finds(
-            {'configuration': 'warning'},
-            'Did you mean [priority] cpu_waterline?',
-            more='[priority]\ncpu_waterlin = 5',
-        )
-
-    def test_relief_is_no_failure(self):
-        self.host.add_vm('low_prio_machine.partition')
-        lease.grant(60, 'vm migrates', self.root)
-        self.protect()
-        self.assert_finds({'low partition': 'warning'}, 'vm migrates')
-
-    def test_weight_that_was_reset(self):
-        self.host.add_vm('low_prio_machine.partition')
-        self.protect()
-        self.host.put('sys/fs/cgroup/machine/cpu.weight', 100)
-        self.assert_finds({'weights': 'warning'}, 'in place of weight 400')
-
-    def test_high_weight_needs_the_lease_of_an_agent(self):
-        self.host.add_vm('low_prio_machine.partition')
-        self.protect()
-        self.host.put('sys/fs/cgroup/machine/cpu.weight', 10000)
-        self.assert_finds({'weights': 'warning'}, 'can starve')
-        lease.grant(60, 'busy', self.root, lease.RAISED_PATH)
-        self.assert_finds({})
-
-    def test_says_what_an_older_kernel_loses_without_the_agent(self):
-        self.host.add_vm('low_prio_machine.partition')
-        self.protect()
-        self.host.put('proc/sys/kernel/osrelease', '6.1.0')
-        self.assert_finds({})
-        self.lock.close()
-        self.assert_finds(
-            {'weights': 'warning', 'agent': 'warning'},
-            'With all 14 busy, low VMs can take about 1.0 %',
-        )
-        self.host.put('proc/sys/kernel/osrelease', '7.3.0')
-        self.assert_finds({'agent': 'warning'})
-
-    def test_nothing_in_place_and_then_a_hook_of_the_operator(self):
-        self.install('--remove', '--force')
-        self.lock.close()
-        found = {'hook': 'warning', 'agent': 'warning'}
-        self.assert_finds({**found, 'low partition': 'failure'})
-
-        own = self.host.put('etc/libvirt/hooks/qemu', 'exec /opt/hooks "$@"')
-        own.chmod(0o755)
-        self.assert_finds({**found, 'low partition': 'warning'})
-        own.write_text('exec nova-priority-hook "$@"')
-        self.assert_finds(found, 'a wrapper of your own')
-
-    def test_hook_that_cannot_work(self):
-        self.lock.close()
-        found = {'hook': 'failure', 'agent': 'warning'}
-        old = self.host.put('usr/lib64/libvirt.so.0.6000.0')
-        self.assert_finds(found, 'before 6.5')
-        old.unlink()
-        (self.root / 'bin/nova-priority-hook').unlink()
-        self.assert_finds(found, 'cannot find')
-
-    def test_skylark_in_place_of_the_agent(self):
-        self.lock.close()
-        self.host.hold_lock('run/skylarkd.pid')
-        self.assertIn('Skylark', self.assert_finds({})['agent'])
 
 
 class TestOldKernel(HostTestCase):

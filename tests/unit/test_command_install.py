@@ -239,9 +239,10 @@ class TestPackagedHost(InstallTestCase):
             if name == AGENT_UNIT:
                 body = body.replace('\nType', f'\nEnvironment="{line}"\nType')
             digest = hashlib.sha256(body.encode()).hexdigest()
+            seal = f'# Written by "nova-priority install". sha256:{digest}\n'
             self.put(
                 f'{name}.rpmorig' if name == HOOK else name,
-                f'{body}# Written by "nova-priority install". sha256:{digest}\n',
+                body + seal,
             )
         link = self.root / 'etc/systemd/system/multi-user.target.wants'
         link.mkdir()

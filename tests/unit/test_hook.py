@@ -81,6 +81,19 @@ class PrepareTest(testtools.TestCase):
         prepare.start('vm', xml, self.host.root)
         self.assertEqual(before, set(self.host.root.rglob('*')))
 
+    def test_failure_is_raised_once_the_rest_is_done(self):
+        self.useFixture(fixtures.FakeLogger())
+        prepare.prepare('first', domain_xml(HIGH), self.host.root)
+        idle = (self.host.root / self.QUOTA).with_name('cpu.idle')
+        idle.write_text('0')
+        self.useFixture(fixtures.MockPatchObject(writer, 'put'))
+        error = self.assertRaises(
+            writer.HostError,
+            *(prepare.prepare, 'vm', domain_xml(LOW), self.host.root),
+        )
+        self.assertIn('low_prio_machine', str(error))
+        self.assertEqual({'vm'}, starting.names(self.host.root))
+
     def test_low_vm_is_marked_until_it_has_started(self):
         prepare.prepare('high', domain_xml(HIGH), self.host.root)
         prepare.prepare('low vm', domain_xml(LOW), self.host.root)

@@ -1,5 +1,7 @@
 import itertools
 import json
+import os
+import stat
 import time
 
 import fixtures
@@ -11,6 +13,7 @@ from nova_priority.host import enforcers
 from nova_priority.host import lease
 from nova_priority.host import partitions
 from nova_priority.host import protection
+from nova_priority.host import systemd
 from nova_priority.host import writer
 from tests.unit import fake_host
 
@@ -211,6 +214,27 @@ class LayoutTest(TestCase):
         self.assertTrue(host.partitions().slices)
         next(host.root.glob('usr/share/dbus-1/*/*')).unlink()
         self.assertFalse(host.partitions().slices)
+
+    def test_systemctl_that_skips_its_commands_is_a_failure(self):
+        host = self._host(systemd_version=252)
+        protection.apply(host.partitions(), writer.Writer(), starting=True)
+        systemd.version.cache_clear()
+        self.patch(writer, 'run', lambda command: '')
+        error = self.assertRaises(
+            writer.HostError, systemd.set_properties, 'a.slice', CPUWeight=1
+        )
+        self.assertIn('skips its commands', str(error))
+
+    def test_bus_knows_better_than_our_files_and_is_asked_once(self):
+        host = self._host(systemd_version=252)
+        path = host.root / 'run/dbus/system_bus_socket'
+        path.unlink()
+        os.mknod(str(path), stat.S_IFSOCK)
+        run = self.useFixture(fixtures.MockPatchObject(writer, 'run')).mock
+        run.return_value = 'as 1 "org.freedesktop.systemd1"\n'
+        for _ in range(2):
+            self.assertFalse(host.partitions().slices)
+        self.assertEqual(1, run.call_count)
 
     def test_running_vms_overrule_the_guess(self):
         with fake_host.FakeHost(systemd_version=252) as host:
