@@ -5,6 +5,7 @@ import logging
 from typing import Callable, Iterator, List, NamedTuple, Optional
 
 from nova_priority import conf as our_conf
+from nova_priority import cpus
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import agent
 from nova_priority.checks import base
@@ -21,10 +22,15 @@ CONTROLLER = 'controller'
 
 # The names are public: they are in the JSON.
 ON_ANY = [('overrides', services.overrides)]
-ON_CONTROLLER = [('scheduler', settings.scheduler)]
+ON_CONTROLLER = [
+    ('nova-api', services.nova_api),
+    ('nova-scheduler', services.nova_scheduler),
+    ('scheduler', settings.scheduler),
+]
 #: These also get a snapshot of the host.
 ON_COMPUTE = [
     ('nova-compute', services.nova_compute),
+    ('configuration', settings.of_hook_and_agent),
     ('cpu sets', settings.cpu_sets),
     ('isolcpus', settings.isolcpus),
     ('power management', settings.power_management),
@@ -69,7 +75,13 @@ def run(site: base.CheckContext, role: Optional[str] = None) -> List[Finding]:
         return [bad_configuration(error)]
     roles = [role] if role else _roles(site)
     found = list(examine('configuration', lambda: settings.files(site)))
-    for name, check in ON_ANY + (ON_CONTROLLER if CONTROLLER in roles else []):
+    checks = list(ON_ANY)
+    if COMPUTE in roles:
+        # There, only the running service's interpreter counts.
+        checks = [('overrides', services.compute_overrides)]
+    if CONTROLLER in roles:
+        checks += ON_CONTROLLER
+    for name, check in checks:
         found += examine(name, functools.partial(check, site))
     if COMPUTE in roles:
         found += _on_compute(site)
@@ -101,7 +113,7 @@ def _on_compute(site: base.CheckContext) -> Iterator[Finding]:
     except our_conf.InvalidConfig as error:
         yield bad_configuration(error)
         return
-    except OSError as error:
+    except (OSError, cpus.InvalidCPUSet) as error:
         yield _broken('running vms', error)
         return
     for name, check in ON_COMPUTE:

@@ -6,12 +6,15 @@ from oslo_config import cfg
 
 from nova_priority import conf as our_conf
 from nova_priority import cpus
+from nova_priority import installation
 from nova_priority import mixing
 from nova_priority.agent.readings import snapshot
+from nova_priority.checks import agreement
 from nova_priority.checks import base
 from nova_priority.conf import billing as billing_conf
 from nova_priority.conf import compute as compute_conf
 from nova_priority.conf import inventory as inventory_conf
+from nova_priority.host import enforcers
 from nova_priority.host import topology
 
 
@@ -52,6 +55,37 @@ def files(site: base.CheckContext) -> base.CheckResults:
         )
 
 
+def of_hook_and_agent(
+    site: base.CheckContext, host: snapshot.Snapshot
+) -> base.CheckResults:
+    """Speak up if they read other settings than those that were checked."""
+    if not enforcers.hook_scripts(site.root):
+        return
+    paths = installation.installed_config(site.root)
+    fix = (
+        "Name nova-compute's files: 'nova-priority --config-file FILE "
+        "install'."
+    )
+    try:
+        theirs = our_conf.load_exactly(
+            our_conf.args_for(paths), root=str(site.root)
+        )
+        validate(theirs)
+        differences = agreement.differences(theirs, site.conf)
+    except (our_conf.InvalidConfig, cpus.InvalidCPUSet) as error:
+        yield base.failure(f'The hook and the agent fail. {error}', fix)
+        return
+    if differences:
+        read = ', '.join(our_conf.files_read(theirs)) or 'no file'
+        yield base.failure(
+            f'The hook and the agent read {read}, where '
+            f'{"; ".join(differences)}.',
+            fix,
+            # Without CPU sets the hook leaves an arriving VM's CPUs alone.
+            fatal=bool(theirs.compute.cpu_shared_set),
+        )
+
+
 def scheduler(site: base.CheckContext) -> base.CheckResults:
     filters = site.conf.filter_scheduler.enabled_filters or []
     problems = []
@@ -82,6 +116,14 @@ def cpu_sets(
     problems = list(_refused_by_nova(site, host)) or list(
         _obstacles(site, host, 'cpu sets')
     )
+    if site.conf.libvirt.virt_type not in ('kvm', 'qemu'):
+        problems.append(
+            base.failure(
+                f'[libvirt] virt_type is {site.conf.libvirt.virt_type}, for '
+                'which Nova ignores priority.',
+                'Use kvm or qemu.',
+            )
+        )
     if not dedicated and not problems:
         problems.append(
             base.warning(
@@ -122,6 +164,17 @@ def _refused_by_nova(
             'Nova refuses [DEFAULT] vcpu_pin_set together with [compute] '
             'cpu_dedicated_set.',
             'Replace vcpu_pin_set with [compute] cpu_shared_set.',
+        )
+    if (
+        site.conf.reserved_host_cpus
+        and (shared or dedicated)
+        and not site.conf.vcpu_pin_set
+    ):
+        yield base.failure(
+            'Nova refuses [DEFAULT] reserved_host_cpus together with '
+            '[compute] cpu_shared_set or cpu_dedicated_set.',
+            "Remove reserved_host_cpus, and leave the host's own CPUs out of "
+            'both sets.',
         )
     if shared & dedicated:
         yield base.failure(

@@ -19,7 +19,9 @@ from cliff import show
 from oslo_config import cfg
 
 from nova_priority import conf
+from nova_priority import installation
 from nova_priority.conf import inventory as inventory_conf
+from nova_priority.host import cgroups
 
 Row = Sequence[Any]
 
@@ -183,7 +185,11 @@ class Command(command.Command):
         return self.app.options.config_args or conf.default_args()
 
     def load_config(self) -> cfg.ConfigOpts:
-        return conf.load(self.config_args)
+        """Read the files that were named, or else those of the agent."""
+        return conf.load(
+            self.config_args
+            or conf.args_for(installation.installed_config(cgroups.ROOT))
+        )
 
 
 class ShowOne(Command, show.ShowOne):

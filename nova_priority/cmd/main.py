@@ -17,6 +17,7 @@ if sys.stdout is None:
 from cliff import app
 from cliff import commandmanager
 
+import nova_priority
 from nova_priority.cmd import base
 
 #: The entry points that name the commands. cliff imports all of them at every
@@ -34,16 +35,6 @@ class _AppendConfig(argparse.Action):
         namespace.config_args = [*namespace.config_args, argument]
 
 
-def _version() -> str:
-    if sys.version_info >= (3, 8):
-        from importlib import metadata
-
-        return metadata.version('nova-priority')
-    import pkg_resources
-
-    return pkg_resources.get_distribution('nova-priority').version
-
-
 class _OneLine(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return base.printable(' '.join(record.getMessage().split()))
@@ -57,7 +48,7 @@ class App(app.App):
         super().__init__(
             description='Size, check and watch hosts that run high- and '
             'low-priority VMs, and manage the priority of servers.',
-            version=_version(),
+            version=nova_priority.__version__,
             command_manager=commandmanager.CommandManager(COMMANDS),
             deferred_help=True,
             **streams,

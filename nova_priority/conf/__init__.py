@@ -5,6 +5,7 @@ Each module of this package may define ``OPTS``, our own options by group, and
 """
 
 import difflib
+import glob
 import importlib
 import os
 import pkgutil
@@ -50,12 +51,31 @@ def create() -> cfg.ConfigOpts:
 
 def default_args() -> List[str]:
     """Return the oslo.config arguments for NOVA_PRIORITY_CONFIG."""
-    paths = os.environ.get(PATHS_VARIABLE, '').split(os.pathsep)
+    return args_for(os.environ.get(PATHS_VARIABLE, '').split(os.pathsep))
+
+
+def args_for(paths: Sequence[str]) -> List[str]:
+    """Return the oslo.config arguments that name these files and folders."""
     return [
         f'--config-{"dir" if os.path.isdir(path) else "file"}={path}'
         for path in paths
         if path
     ]
+
+
+def _usual(root: str, suffix: str) -> List[str]:
+    """Find nova-compute's files or folders, whatever this program is called.
+
+    oslo.config would look in our home folder first, which is not Nova's.
+    """
+    found: List[str] = []
+    for name in 'nova', 'nova-compute':
+        paths = (
+            os.path.join(root, folder, name + suffix)
+            for folder in ('etc/nova', 'etc')
+        )
+        found += list(filter(os.path.exists, paths))[:1]
+    return found
 
 
 def load(
@@ -69,19 +89,26 @@ def load(
     :param conf: the result of :func:`create`, if the caller added options.
     :raises InvalidConfig: if a file is missing, unreadable or malformed.
     """
-    if conf is None:
-        conf = create()
     if not any(arg.startswith('--config-') for arg in args):
         args = [*default_args(), *args]
-    # The files have nova-compute's names, whatever this program is called.
-    files = cfg.find_config_files('nova', 'nova-compute')
-    dirs = cfg.find_config_dirs('nova', 'nova-compute')
+    return load_exactly(args, conf)
+
+
+def load_exactly(
+    args: Sequence[str], conf: Optional[cfg.ConfigOpts] = None, root: str = '/'
+) -> cfg.ConfigOpts:
+    """Like :func:`load`, but without a look at NOVA_PRIORITY_CONFIG.
+
+    :param root: the folder that holds the usual files' ``etc``.
+    """
+    if conf is None:
+        conf = create()
     try:
         conf(
             args=list(args),
             project='nova',
-            default_config_files=files,
-            default_config_dirs=dirs,
+            default_config_files=_usual(root, '.conf'),
+            default_config_dirs=_usual(root, '.conf.d'),
         )
     except RecursionError:
         raise InvalidConfig(
@@ -99,6 +126,18 @@ def load(
                 'a NUL character. The file may be damaged.'
             )
     return conf
+
+
+def files_read(conf: cfg.ConfigOpts) -> List[str]:
+    """Return the files that :func:`load` read, and the folders around them."""
+    folders = conf.config_dirs or conf.default_config_dirs
+    in_folders = [
+        path
+        for folder in folders
+        for path in sorted(glob.glob(f'{glob.escape(folder)}/*.conf'))
+    ]
+    named = map(os.path.expanduser, conf.config_file)
+    return [*named, *in_folders, *folders]
 
 
 def misspelt(conf: cfg.ConfigOpts) -> List[Tuple[str, str]]:

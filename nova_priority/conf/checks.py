@@ -4,8 +4,12 @@ from oslo_config import cfg
 
 # Their defaults differ between releases, so None means Nova's default.
 NOVA_OPTS = {
-    'DEFAULT': [cfg.FloatOpt('ram_allocation_ratio')],
+    'DEFAULT': [
+        cfg.FloatOpt('ram_allocation_ratio'),
+        cfg.IntOpt('reserved_host_cpus', default=0, min=0),
+    ],
     'api_database': [cfg.StrOpt('connection', secret=True)],
+    'libvirt': [cfg.StrOpt('virt_type', default='kvm')],
     'filter_scheduler': [
         cfg.ListOpt(
             'enabled_filters',

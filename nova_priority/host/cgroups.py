@@ -8,6 +8,9 @@ from nova_priority.host import mounts
 #: The host's file system. Tests pass a folder in its place.
 ROOT = pathlib.Path('/')
 
+#: It exists if systemd runs the host.
+SYSTEMD_DIR = 'run/systemd/system'
+
 # This package calls each controller by its cgroup v1 name.
 _V1_NAMES = {'io': 'blkio'}
 _CONTROLLERS = frozenset(
@@ -66,17 +69,25 @@ def find(root: pathlib.Path = ROOT) -> Mounts:
     controllers = {}
     unified = None
     # A hierarchy may be mounted several times. Sorting makes us prefer a mount
-    # of the whole hierarchy to a bind mount of one part.
-    for _, hierarchy, options in sorted(_mounts(root), key=lambda m: m[0]):
-        if hierarchy.version == 2:
-            unified = hierarchy
-        else:
+    # of the whole hierarchy to a bind mount of one part, then the usual place.
+    for _, hierarchy, options in sorted(
+        _mounts(root), key=lambda m: (m[0], _is_usual(m[1], root))
+    ):
+        if hierarchy.version == 1:
             for name in _CONTROLLERS.intersection(options):
                 controllers[name] = hierarchy
+        # Network plug-ins mount cgroup2 under /run, and systemd makes no
+        # slice there. Without systemd, libvirt does use such a mount.
+        elif _is_usual(hierarchy, root) or not (root / SYSTEMD_DIR).is_dir():
+            unified = hierarchy
     if unified:
         for name in (unified.path / 'cgroup.controllers').read_text().split():
             controllers.setdefault(_V1_NAMES.get(name, name), unified)
     return Mounts(controllers, unified)
+
+
+def _is_usual(hierarchy: Hierarchy, root: pathlib.Path) -> bool:
+    return root / 'sys/fs/cgroup' in (hierarchy.path, *hierarchy.path.parents)
 
 
 def _mounts(root: pathlib.Path) -> Iterator[Tuple[bool, Hierarchy, List[str]]]:

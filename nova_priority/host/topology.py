@@ -9,7 +9,12 @@ SYSFS = pathlib.Path('/sys/devices/system')
 
 
 def _read(path: pathlib.Path) -> cpus.CPUSet:
-    return cpus.parse(path.read_text())
+    # For an empty list, some kernels print '(null)' or a NUL.
+    text = path.read_text().strip('\0\n')
+    try:
+        return cpus.parse('' if text == '(null)' else text)
+    except cpus.InvalidCPUSet as error:
+        raise cpus.InvalidCPUSet(f'Cannot read {path}: {error}') from None
 
 
 def online_cpus(sysfs: pathlib.Path = SYSFS) -> cpus.CPUSet:
@@ -34,8 +39,13 @@ def numa_nodes(sysfs: pathlib.Path = SYSFS) -> Dict[int, cpus.CPUSet]:
 def cores(sysfs: pathlib.Path = SYSFS) -> List[cpus.CPUSet]:
     """Return the online CPUs, grouped into SMT siblings, in order."""
     online = online_cpus(sysfs)
-    siblings = {
-        _read(sysfs / f'cpu/cpu{cpu}/topology/thread_siblings_list') & online
-        for cpu in online
-    }
+    siblings = {(_siblings(sysfs, cpu) & online) | {cpu} for cpu in online}
     return sorted(siblings, key=min)
+
+
+def _siblings(sysfs: pathlib.Path, cpu: int) -> cpus.CPUSet:
+    """Some machines show no topology, and a CPU loses it when offline."""
+    try:
+        return _read(sysfs / f'cpu/cpu{cpu}/topology/thread_siblings_list')
+    except FileNotFoundError:
+        return frozenset()

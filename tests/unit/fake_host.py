@@ -5,6 +5,7 @@ code on real cgroups and real systemd.
 """
 
 import fcntl
+import os
 import pathlib
 from unittest import mock
 
@@ -92,6 +93,20 @@ class FakeHost(fixtures.Fixture):
         if partition.endswith('.slice'):
             name = r'machine-qemu\x2d1\x2dvm.scope'
         (cpu / partition / name).mkdir()
+
+    def add_process(self, pid, command, cgroup, uid=64060, age=-60, **env):
+        """Add a process. By default it is newer than a test's own files."""
+        self.put('proc/uptime', '5000.00 1.00')
+        ticks = (5000 - age) * os.sysconf('SC_CLK_TCK')
+        ids = f'\t{uid}' * 4
+        for name, text in {
+            'cmdline': ''.join(f'{word}\0' for word in command.split()),
+            'environ': ''.join(f'{key}={env[key]}\0' for key in env),
+            'cgroup': f'0::{cgroup}\n',
+            'status': f'Name:\tx\nUid:{ids}\nGid:{ids}\n',
+            'stat': f'{pid} (a) b) S{" 0" * 18} {ticks} 0\n',
+        }.items():
+            self.put(f'proc/{pid}/{name}').write_text(text)
 
     def hold_lock(self, path):
         """Lock a file as a daemon does, and return it open."""

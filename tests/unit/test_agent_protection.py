@@ -67,6 +67,21 @@ class SpreadTest(testtools.TestCase):
         self.assertEqual(10000, _weight([64, 64, 64, 48, 48]))
 
 
+class ForeignMountTest(agent_base.TestCase):
+    def test_cgroup2_of_a_network_plug_in_is_left_alone(self):
+        self.make_host('v1', systemd_version=239)
+        foreign = self.host.root / 'run/cilium/cgroupv2'
+        self.host.mount(foreign, '', kind='cgroup2')
+        self.add_vm('low')
+        self.start(KINDS)
+        self.run_for(3)
+        calls = list(self.host.systemctl_calls)
+        self.run_for(3)
+        self.assertEqual(calls, self.host.systemctl_calls)
+        self.assertTrue(self.report('protection').in_force)
+        self.assertEqual([], list(foreign.glob('*.slice')))
+
+
 class KernelTest(testtools.TestCase):
     def test_which_kernels_divide_a_weight(self):
         host = self.useFixture(fake_host.FakeHost())

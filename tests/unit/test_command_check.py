@@ -1,17 +1,22 @@
 """``check`` and ``status`` on hosts made of files. tests/e2e has real ones."""
 
 import os
+import shutil
 import time
 
 import fixtures
 import testtools
 
+import nova_priority
 from nova_priority.agent import resource
 from nova_priority.agent import status
+from nova_priority.checks import testimony
+from nova_priority.checks import witness
 from nova_priority.host import daemons
 from nova_priority.host import lease
 from nova_priority.host import promise
 from nova_priority.host import protection
+from nova_priority.host import topology
 from nova_priority.host import writer
 from nova_priority.overrides import inspection
 from tests import command
@@ -25,6 +30,7 @@ cpu_dedicated_set = 0-11
 cpu_shared_set = 12-13
 cpu_priority_mix_enable = True
 """
+NOVA_CONF = 'etc/nova/nova.conf'
 NO_MIXING = '[compute]\ncpu_priority_mix_enable = False'
 LOW = '<resource><partition>/low_prio_machine</partition></resource>'
 HIGH = LOW.replace('low', 'high')
@@ -45,11 +51,35 @@ class HostTestCase(testtools.TestCase):
         ).mock
         self.inspect.return_value = inspection.Report(['monkeypatch'])
         self.siblings(lambda cpu: cpu)
-        self.host.put('proc/7/cmdline', '/v/bin/python\0/v/bin/nova-compute\0')
+        self.start_service()
+        #: What a service's interpreter says otherwise than a good one.
+        self.answer = {}
+        self.take = self.useFixture(
+            fixtures.MockPatchObject(testimony, 'take', side_effect=self.ask)
+        ).mock
         self.host.put('bin/nova-priority-hook').chmod(0o755)
         self.install()
         self.lock = self.host.hold_lock(daemons.AGENT_LOCK)
         self.publish()
+
+    def start_service(
+        self, name='nova-compute', python='/v/bin/python', pid=7, **options
+    ):
+        config = options.pop('config', self.root / NOVA_CONF)
+        options.setdefault('cgroup', f'/system.slice/{name}.service')
+        command = f'{python} /v/bin/{name} --config-file {config}'
+        self.host.add_process(pid, command, **options)
+
+    def ask(self, process):
+        """Stand in for the interpreter. tests/e2e runs a real one."""
+        answer = {
+            'package': '/v/lib/nova_priority',
+            'version': nova_priority.__version__,
+            'report': inspection.Report(['monkeypatch']),
+            **witness.configuration(process.argv, testimony.OPTIONS),
+            **self.answer,
+        }
+        return testimony.Testimony(**answer)
 
     def siblings(self, of):
         for cpu in range(14):
@@ -86,7 +116,7 @@ class HostTestCase(testtools.TestCase):
         )
 
     def run_command(self, *argv, more=''):
-        path = self.host.put('nova.conf', GOOD + more)
+        path = self.host.put(NOVA_CONF, GOOD + more)
         return command.run('--config-file', path, *argv)
 
     def assert_finds(self, wanted, words='', more=''):
@@ -223,6 +253,18 @@ class TestSettings(HostTestCase):
                 'vcpu_pin_set',
                 '[DEFAULT]\nvcpu_pin_set=1',
             ),
+            (
+                *('cpu sets', 'failure', 'reserved_host_cpus'),
+                '[DEFAULT]\nreserved_host_cpus = 4',
+            ),
+            (
+                *('configuration', 'failure', 'reserved_host_cpus'),
+                '[DEFAULT]\nreserved_host_cpus = 0-3',
+            ),
+            (
+                *('cpu sets', 'failure', 'virt_type is lxc'),
+                '[libvirt]\nvirt_type = lxc',
+            ),
             ('cpu sets', 'warning', 'no effect', 'cpu_shared_set='),
             (
                 *('power management', 'failure', 'offline'),
@@ -249,23 +291,57 @@ class TestSettings(HostTestCase):
         self.assertIn('2-3', found['isolcpus'])
         self.assertIn('5-6,12-13', found['cpu sets'])
 
-    def test_overrides_and_nova_compute(self):
-        for report, result in [
-            (None, 'warning'),
-            (inspection.Report([]), 'failure'),
-            (inspection.Report(['patch'], 'a seam moved'), 'failure'),
-        ]:
-            self.inspect.return_value = report
-            self.assert_finds({'overrides': result})
+    def test_odd_sysfs(self):
+        folder = 'sys/devices/system'
+        self.host.put(f'{folder}/node/node0/cpulist', '0-13')
+        for nothing in '(null)', '', '\0':
+            self.host.put(f'{folder}/cpu/isolated', nothing)
+            # A node of memory alone, and a CPU whose siblings are not shown.
+            self.host.put(f'{folder}/node/node1/cpulist', nothing)
+            self.siblings(lambda cpu, odd=nothing: cpu if cpu % 2 else odd)
+            shutil.rmtree(self.root / folder / 'cpu/cpu3/topology')
 
-    def test_overrides_turned_off_for_the_service_alone(self):
-        self.host.put('proc/7/environ', 'A=1\0NOVA_PRIORITY_AUTOLOAD=0\0')
-        self.assert_finds({'nova-compute': 'failure'}, 'AUTOLOAD')
-        self.inspect.return_value = inspection.Report(['monkeypatch', 'patch'])
+            self.assertIn('low VMs 0-11', self.assert_finds({})['cpu sets'])
+            shown = self.run_command('status', '--interval=0.01')
+            self.assertEqual(0, shown.code, shown.err)
+            self.assertEqual(
+                [{cpu} for cpu in range(14)],
+                topology.cores(self.root / folder),
+            )
+
+    def test_sysfs_that_makes_no_sense_is_named(self):
+        self.host.put('sys/devices/system/cpu/isolated', 'what')
+        result = self.run_command('check', '-f', 'json')
+        self.assertEqual(2, result.code)
+        self.assertEqual('unknown', result.json[-1]['result'])
+        self.assertIn('cpu/isolated', result.json[-1]['details'])
+
+    def test_hook_that_reads_other_files(self):
+        other = self.host.put('other.conf', GOOD.replace('0-11', '11,0-10'))
+        self.install('--config-file', other)
         self.assert_finds({})
+        other.write_text(GOOD + NO_MIXING)
+        self.assert_finds(
+            {'configuration': 'failure'}, 'mix_enable is False, not True'
+        )
+        other.write_text('')
+        self.assert_finds({'configuration': 'warning'}, 'shared_set is unset')
+        other.unlink()
+        self.assert_finds({'configuration': 'failure'}, 'other.conf')
+
+    def test_files_of_the_agent_are_the_default(self):
+        other = self.host.put('other.conf', GOOD.replace('0-11', '0-3'))
+        self.install('--config-file', other)
+        self.start_service(config=other)
+        result = command.run('check', '-f', 'json')
+        self.assertIn('Dedicated 0-3', result.out)
+        result = command.run('status', '--interval=0.01', '-f', 'json')
+        self.assertIn('"0-3"', result.out)
 
     def test_controller(self):
         more = '[api_database]\nconnection = sqlite:///$pybasedir/api.db\n'
+        self.start_service('nova-api', pid=8)
+        self.start_service('nova-scheduler', pid=9)
         self.assert_finds({'scheduler': 'warning'}, 'NUMATopology', more)
         more += (
             '[filter_scheduler]\nenabled_filters = A, NUMATopologyFilter\n'
@@ -274,7 +350,8 @@ class TestSettings(HostTestCase):
         self.assertIn('hook', self.assert_finds({}, more=more))
         more += NO_MIXING
         self.assertEqual(
-            ['configuration', 'overrides', 'scheduler'],
+            ['configuration', 'overrides']
+            + ['nova-api', 'nova-scheduler', 'scheduler'],
             list(self.assert_finds({}, more=more)),
         )
         (self.root / 'run/libvirt/qemu').mkdir(parents=True)
@@ -402,5 +479,5 @@ class TestSelling(HostTestCase):
             )
 
     def test_nova_with_the_patches_of_the_first_release(self):
-        self.inspect.return_value = inspection.Report(['patch'], None, False)
+        self.answer['report'] = inspection.Report(['patch'], None, False)
         self.assert_finds({'overrides': 'warning'}, 'rest of the series')

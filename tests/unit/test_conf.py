@@ -26,6 +26,27 @@ class LoadTest(testtools.TestCase):
             error = self.assertRaises(conf.InvalidConfig, self.load, text)
             self.assertIn(cause, str(error), text)
 
+    def test_usual_files_and_none_from_the_home_folder(self):
+        root = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
+        self.useFixture(fixtures.EnvironmentVariable('HOME', str(root)))
+        usual = [
+            root / 'etc/nova' / name
+            for name in (
+                'nova.conf',
+                'nova-compute.conf',
+                'nova.conf.d/a.conf',
+            )
+        ]
+        for path in [root / 'nova.conf', root / 'etc/nova.conf', *usual]:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(f'[DEFAULT]\nhost = {path.name}')
+        read = conf.load_exactly([], root=str(root))
+        self.assertEqual('a.conf', read.host)
+        self.assertEqual(
+            list(map(str, [*usual, usual[-1].parent])), conf.files_read(read)
+        )
+        self.assertNotIn(str(root / 'nova.conf'), conf.load().config_file)
+
     def test_name_and_address_are_looked_up_at_each_load(self):
         text = '[priority]\nmetrics_address = $host $my_ip'
         for name, address in (('a', '127.0.0.1'), ('b', '127.0.0.2')):

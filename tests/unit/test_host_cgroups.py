@@ -53,6 +53,18 @@ class FindTest(testtools.TestCase):
         host.mount('after', 'cpu', subtree='/docker/b')
         self.assertEqual(host.top / 'whole', self._find().require('cpu').path)
 
+    def test_mount_of_a_network_plug_in_changes_nothing(self):
+        for mode in 'v1', 'hybrid', 'v2':
+            host = self._host(mode, systemd_version=252)
+            before = self._find()
+            host.mount(host.root / 'run/calico/cgroup', '', kind='cgroup2')
+            self.assertEqual(before, self._find())
+
+    def test_without_systemd_libvirt_uses_any_cgroup2(self):
+        host = self._host('v1')
+        host.mount(host.root / 'run/calico/cgroup', '', kind='cgroup2')
+        self.assertEqual('hybrid', self._find().mode)
+
     def test_hidden_mount_is_passed_over(self):
         host = self._host('v1', v1=['cpu'])
         host.mount('hidden', 'cpu')

@@ -1,0 +1,48 @@
+"""What ``check`` learns from an interpreter that has real Nova."""
+
+import pathlib
+import subprocess
+import sys
+
+import fixtures
+import testtools
+
+import nova_priority
+from nova_priority.checks import testimony
+from nova_priority.host import service_process
+from nova_priority.overrides import inspection
+
+
+class WitnessTest(testtools.TestCase):
+    def test_overrides_and_configuration(self):
+        folder = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
+        (folder / 'a.conf').write_text(
+            '[compute]\ncpu_dedicated_set = 0\ncpu_shared_set = 1'
+        )
+        (folder / 'b.conf').write_text('[compute]\ncpu_shared_set = 2')
+        # The service would not import this, so neither may the witness.
+        (folder / 'json.py').write_text('raise SystemExit(1)')
+
+        def run(process, source, *arguments):
+            """tests/e2e has the change of user, which needs root."""
+            return subprocess.check_output(
+                [sys.executable, '-c', source, *arguments], cwd=str(folder)
+            ).decode()
+
+        self.patch(service_process, 'run_python', run)
+        argv = '--config-dir . --log-file x --config-file=a.conf --nodebug'
+        answer = testimony.take(
+            service_process.Process(
+                *(1, 'unit', (), ('nova-compute', *argv.split())),
+                *(1, 1, 0, folder),
+            )
+        )
+
+        self.assertEqual(inspection.inspect(), answer.report)
+        self.assertNotEqual([], answer.report.modes)
+        self.assertEqual(nova_priority.__version__, answer.version)
+        self.assertEqual(['0', '1', None], answer.values[:3])
+        self.assertGreaterEqual(
+            answer.installed,
+            pathlib.Path(answer.package, 'autoload.py').stat().st_ctime,
+        )
