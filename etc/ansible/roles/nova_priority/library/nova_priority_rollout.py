@@ -160,7 +160,9 @@ def values(text: str) -> Dict[Option, str]:
         header = re.match(r'\[(.+)\]\s*$', line)
         assignment = re.match(r'(\w+)\s*[=:](.*)', line)
         if header:
-            section = header[1] if header[1] == 'DEFAULT' else header[1].lower()
+            section = (
+                header[1] if header[1] == 'DEFAULT' else header[1].lower()
+            )
         elif assignment and (section, assignment[1]) in found:
             found[section, assignment[1]] = assignment[2].strip().strip('\'"')
     return found
