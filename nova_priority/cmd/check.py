@@ -17,13 +17,17 @@ _WIDTH = 46
 class Check(base.Lister):
     """Tell whether this host will protect its high VMs.
 
-    Run it as root, with the interpreter and the configuration of Nova's
-    services. It changes nothing. The exit code is 0 if all is well, 1 if
-    there is a warning and 2 if there is a failure.
+    Run it as root. On a compute host it asks the running nova-compute for its
+    interpreter and its configuration. Without --probe it changes nothing.
+
+    Each result is success, warning, failure, or unknown for what could not be
+    examined. The exit code is 0 if all is well, 1 if there is a warning or an
+    unknown, and 2 if there is a failure or an error stopped a check.
     """
 
     examples = """
         nova-priority check
+        nova-priority check --probe
         nova-priority --config-dir /etc/nova/nova.conf.d check -f json
     """
 
@@ -35,6 +39,14 @@ class Check(base.Lister):
             'By default, a host is a controller if [api_database] connection '
             'is set, and a compute host if it is not, if mixing is on or if '
             'libvirt runs.',
+        )
+        parser.add_argument(
+            '--probe',
+            action='store_true',
+            help='Also measure, for about two seconds, whether a low task '
+            'yields to a high one, on a dedicated CPU that no VM holds. If '
+            'the partitions do not exist yet, this makes them as the first '
+            'priority VM would.',
         )
 
     def run(self, args: argparse.Namespace) -> int:
@@ -49,6 +61,7 @@ class Check(base.Lister):
         self, args: argparse.Namespace
     ) -> Tuple[base.Row, Sequence[base.Row]]:
         from nova_priority.checks import base as checks
+        from nova_priority.checks import probe
         from nova_priority.checks import registry
 
         try:
@@ -56,7 +69,13 @@ class Check(base.Lister):
         except conf.InvalidConfig as error:
             findings = [registry.bad_configuration(error)]
         else:
-            findings = registry.run(site, args.role)
+            findings = []
+            if args.probe:
+                # It comes first, so that the others see the partitions.
+                findings += registry.examine(
+                    'probe', lambda: probe.probe(site)
+                )
+            findings += registry.run(site, args.role)
         self.exit_code = registry.exit_code(findings)
         if args.formatter != 'table' or args.columns:
             return registry.Finding._fields, findings
