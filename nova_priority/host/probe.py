@@ -22,9 +22,8 @@ from nova_priority.host import writer
 #: Of its cgroups. Neither the agent nor libvirt takes it for a VM's.
 NAME = 'nova-priority-probe'
 LOCK = f'{daemons.RUN_DIR}/probe.lock'
-#: A round has three turns: waking alone, waking beside the burner, working
-#: beside it. They alternate, so that the host's noise falls on all alike.
-ROUNDS = 8
+#: In each, the high task has a turn of waking and a turn of working.
+ROUNDS = 13
 
 _WEIGHTS_UNIT = 'nova-priority-weights.service'
 _PATIENCE_SECONDS = 30
@@ -102,16 +101,13 @@ def measure(
         high = stack.enter_context(
             _task(partitions, priority.HIGH, cpu, burner.process.pid)
         )
-        turns = [
-            (found.alone, probe_task.REST, probe_task.WAKE),
-            (found.beside, probe_task.BURN, probe_task.WAKE),
-            (found.working, probe_task.BURN, probe_task.WORK),
-        ]
-        for samples, for_burner, for_high in turns * ROUNDS:
+        for _ in range(ROUNDS):
             guard()
-            burner.tell(for_burner)
-            samples += high.ask(for_high)
-        burner.tell(probe_task.REST)
+            samples = high.ask(probe_task.WAKE)
+            found.alone.extend(samples[::2])
+            found.beside.extend(samples[1::2])
+            guard()
+            found.working.extend(high.ask(probe_task.WORK))
         guard()
     return found
 
@@ -128,16 +124,12 @@ class _Task:
             start_new_session=True,
         )
 
-    def tell(self, command: bytes) -> None:
-        assert self.process.stdin
+    def ask(self, command: bytes) -> List[yielding.Sample]:
+        assert self.process.stdin and self.process.stdout
         try:
             self.process.stdin.write(command)
         except BrokenPipeError:
             raise self._ended() from None
-
-    def ask(self, command: bytes) -> List[yielding.Sample]:
-        self.tell(command)
-        assert self.process.stdout
         output, line = self.process.stdout, b''
         while not line.endswith(b'\n'):
             if not select.select([output], [], [], _PATIENCE_SECONDS)[0]:

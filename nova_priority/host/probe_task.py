@@ -18,22 +18,24 @@ if TYPE_CHECKING:
 
 #: Go to the CPU, and answer with an empty line.
 PIN = b'p'
-#: Spin until the next command.
-BURN = b'b'
-REST = b'r'
-#: Sleep and work in turn, and answer with a line of samples.
+#: Sleep and wake, with and without the burner. The answer is a line of
+#: samples, which are alone and beside the burner in turn.
 WAKE = b'w'
-#: Work without a pause, and answer with a line of one sample.
+#: Work without a pause beside the burner, and answer with one sample.
 WORK = b'k'
+# The high task gives these two to the burner.
+_BURN = b'b'
+_REST = b'r'
 
-#: How long WAKE and WORK take.
-TURN_SECONDS = 0.08
+_WAKE_SECONDS = 0.1
+_WORK_SECONDS = 0.05
 _LONGEST_BURN_SECONDS = 1.0
 # A kernel that lets the burner finish its time slice shows that only if the
 # sleep is shorter than the slice. The lengths vary, to stay out of step with
 # the kernel's tick.
-_SLEEP_SECONDS = (0.0003, 0.0007, 0.0004, 0.0011, 0.0005)
-_WORK_SECONDS = 0.0001
+_SLEEP_SECONDS = (0.0003, 0.0007, 0.0004, 0.0009, 0.0005)
+# Long enough for the burner to see that it should rest.
+_SETTLE_SECONDS = 0.001
 
 
 def _spin(seconds: float) -> None:
@@ -52,7 +54,7 @@ def _burn(cpu: int) -> None:
     end = time.monotonic() + _LONGEST_BURN_SECONDS
     while time.monotonic() < end and not select.select([0], [], [], 0)[0]:
         _stay_on(cpu)
-        _spin(0.002)
+        _spin(0.0002)
 
 
 class _Meter:
@@ -76,40 +78,59 @@ class _Meter:
         before, self._last = self._last, self._read()
         return [new - old for new, old in zip(self._last, before)]
 
+    def sleep(self, seconds: float) -> 'List[float]':
+        self.sample()
+        time.sleep(seconds)
+        return self.sample()
 
-def _wake(cpu: int, meter: _Meter) -> 'List[List[float]]':
+
+def _wake(cpu: int, meter: _Meter, burner: int) -> 'List[List[float]]':
+    """Wake alone and beside the burner in turn.
+
+    EEVDF pays a task back for a wait, by letting it in at once for seconds
+    afterwards. Waking on an empty CPU clears that credit, so the burner rests
+    before each sample. A steady burner would hide all waits but the first.
+    """
     samples: 'List[List[float]]' = []
-    end = time.monotonic() + TURN_SECONDS
+    end = time.monotonic() + _WAKE_SECONDS
     while time.monotonic() < end:
         _stay_on(cpu)
-        _spin(_WORK_SECONDS)
-        meter.sample()
-        time.sleep(_SLEEP_SECONDS[len(samples) % len(_SLEEP_SECONDS)])
-        samples.append(meter.sample())
+        seconds = _SLEEP_SECONDS[len(samples) % len(_SLEEP_SECONDS)]
+        time.sleep(_SETTLE_SECONDS)
+        samples.append(meter.sleep(seconds))
+        os.write(burner, _BURN)
+        samples.append(meter.sleep(seconds))
+        os.write(burner, _REST)
     return samples
 
 
-def _work(cpu: int, meter: _Meter) -> 'List[List[float]]':
+def _work(cpu: int, meter: _Meter, burner: int) -> 'List[List[float]]':
+    os.write(burner, _BURN)
     meter.sample()
-    end = time.monotonic() + TURN_SECONDS
+    end = time.monotonic() + _WORK_SECONDS
     while time.monotonic() < end:
         _stay_on(cpu)
         _spin(0.002)
-    return [meter.sample()]
+    sample = meter.sample()
+    os.write(burner, _REST)
+    return [sample]
 
 
-def main(cpu: int, burner: str = 'self') -> None:
-    meter = _Meter(burner)
+def main(cpu: int, burner_pid: str = '') -> None:
+    if burner_pid:
+        meter = _Meter(burner_pid)
+        burner = os.open(f'/proc/{burner_pid}/fd/0', os.O_WRONLY)
     for command in iter(lambda: os.read(0, 1), b''):
         if command == PIN:
             # A vCPU has the usual policy, whatever the operator's shell has.
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
             os.sched_setaffinity(0, {cpu})
             print(flush=True)
-        elif command == BURN:
+        elif command == _BURN:
             _burn(cpu)
         elif command in (WAKE, WORK):
-            samples = (_wake if command == WAKE else _work)(cpu, meter)
+            turn = _wake if command == WAKE else _work
+            samples = turn(cpu, meter, burner)
             print(*(','.join(map(str, each)) for each in samples), flush=True)
 
 
