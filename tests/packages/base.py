@@ -50,7 +50,8 @@ mount -t overlay overlay -o "lowerdir=$1,upperdir=upper,workdir=work" root
 mount -t proc proc root/proc
 mount --bind -o ro "$2" root/mnt
 shift 2
-exec env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin LC_ALL=C.UTF-8 HOME=/root "$@"
+exec env -i PATH=/usr/local/bin:/usr/sbin:/usr/bin LC_ALL=C.UTF-8 \\
+    HOME=/root "$@"
 """
 
 

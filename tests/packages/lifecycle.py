@@ -21,7 +21,7 @@ _LOW_XML = (
 
 
 class Tests:
-    """A subclass gives ``install``, ``upgrade`` and ``remove``."""
+    """A subclass gives ``install``, ``upgrade``, ``verify``, ``remove``."""
 
     kind = None
     library_dir = None
@@ -98,8 +98,9 @@ class Tests:
             f'{self.library_dir}/nova_priority/__init__.py',
             self.system.nova_loads('-s'),
         )
-        self.system.run(f'{base.HOOK} libvirtd self-test - -')
-        self.system.run('test -e /run/nova-priority/hook/self-test.ok')
+        self.system.run(f'{base.HOOK} vm stopped end -', _LOW_XML)
+        self.system.run('test -e /run/nova-priority/hook/stopped-low.ok')
+        self.assertEqual('', base.succeeded(self.verify()))
 
         self.system.run('cp -a /etc/nova/nova.conf /tmp')
         self.system.turn_mixing_on()

@@ -23,6 +23,9 @@ class DebTest(lifecycle.Tests, testtools.TestCase):
     def upgrade(self):
         return self.system.attempt(f'{_APT} install --reinstall /mnt/*.deb')
 
+    def verify(self):
+        return self.system.attempt(f'dpkg --verify {_NAMES}')
+
     def remove(self, variable=''):
         return self.system.attempt(f'{variable} {_APT} remove {_NAMES}')
 

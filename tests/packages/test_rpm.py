@@ -45,6 +45,9 @@ class RpmTest(lifecycle.Tests, testtools.TestCase):
     def upgrade(self):
         return self._rpm('--reinstall', *base.build('rpm'))
 
+    def verify(self):
+        return self._rpm('--verify', 'nova-priority-host')
+
     def remove(self, variable=''):
         return self._rpm('--erase', *_NAMES, variable=variable)
 

@@ -10,8 +10,10 @@
 # It comes with the library, so that it can be loaded before the hook arrives.
 %global policy %{_datadir}/selinux/packages/nova_priority.pp
 
-# The programs' first lines are already right. See stage.py.
-%global __brp_mangle_shebangs_exclude_from ^(%{_bindir}|%{_libexecdir}|%{_sysconfdir})/
+# A hook ends with its own checksum, so its first line must not be rewritten.
+%undefine __brp_mangle_shebangs
+# These are templates, and files for other tools.
+%global __requires_exclude_from /nova_priority/etc/
 
 %global common_description %{expand:
 nova-priority lets low-priority VMs use the idle time of the CPUs of pinned

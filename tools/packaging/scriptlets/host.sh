@@ -107,11 +107,11 @@ after_unpacking() {
 refuse_if_hook_is_called() {
     for hook in "$hooks"/qemu "$hooks"/qemu.d/* \
         "$hooks"/daemon "$hooks"/daemon.d/*; do
-        if [ -f "$hook" ] && [ "$(basename "$hook")" != nova-priority ] &&
-            grep -q '^[^#]*\.d/nova-priority' "$hook" &&
+        if [ -x "$hook" ] && [ "$(basename "$hook")" != nova-priority ] &&
+            grep -qs '^[^#]*nova-priority' "$hook" &&
             ! is_unedited "$hook"; then
-            say "Not removed: $hook calls this package's hook, and would" \
-                "fail without it. Take that call out first."
+            say "Not removed: $hook calls nova-priority, and would fail" \
+                "without it. Take that call out first."
             return 1
         fi
     done
