@@ -11,6 +11,17 @@ from tests.packages import lifecycle
 _NAMES = 'nova-priority-host python3-nova-priority'
 # With no input, a question about a configuration file makes dpkg fail.
 _APT = 'apt-get --yes --no-install-recommends -o Dpkg::Use-Pty=0'
+# It loads what nova-compute does as it starts, and more once the package is
+# gone. Each module that is left and has overrides would then fail to load.
+_NOVA_COMPUTE = f"""
+import nova.cmd.compute, nova.compute.manager, nova.virt.libvirt.driver
+import os, sys
+from nova_priority.overrides import seams
+assert os.system('{_APT} remove {_NAMES} >/dev/null 2>&1') == 0
+import nova.virt.ironic.patcher
+nova.virt.libvirt.config.LibvirtConfigGuest().to_xml()
+print(*(name for name in seams.MODULES if name not in sys.modules))
+"""
 
 
 class DebTest(lifecycle.Tests, testtools.TestCase):
@@ -52,6 +63,13 @@ class DebTest(lifecycle.Tests, testtools.TestCase):
         self.assertIn(self.library_dir, self.system.nova_loads())
         self.assertEqual([], self.calls())
         self.assertFalse(self.system.exists(base.HOOK))
+
+    def test_a_running_nova_compute_has_all_that_it_needs(self):
+        base.succeeded(self.install())
+        self.assertEqual(
+            'nova.scheduler.host_manager',
+            self.system.run('python3 -W ignore -', _NOVA_COMPUTE),
+        )
 
     def test_the_man_pages_say_all_that_help_does(self):
         base.succeeded(self.install())

@@ -28,7 +28,10 @@ class RpmTest(lifecycle.Tests, testtools.TestCase):
     def setUp(self):
         super().setUp()
         # Debian's Python reads this folder in place of site-packages.
-        self.system.run(f'ln -s site-packages {self.library_dir}')
+        self.system.run(
+            'cd /usr/lib/python3.11; mv dist-packages site-packages\n'
+            'ln -s site-packages dist-packages'
+        )
         self.system.write(
             '/usr/lib/systemd/system-preset/99-default.preset', 'disable *\n'
         )
@@ -91,7 +94,8 @@ class ContentsTest(testtools.TestCase):
         (package,) = (
             path for path in base.build('rpm') if path.name.startswith(name)
         )
-        return set(base.output('rpm', '-qp', option, package).splitlines())
+        lines = base.output('rpm', '-qp', option, package).splitlines()
+        return {line.removesuffix('.gz') for line in lines}
 
     def test_files(self):
         self.assertEqual(
@@ -105,8 +109,8 @@ class ContentsTest(testtools.TestCase):
                 '/usr/bin/nova-priority-hook',
                 '/usr/libexec/nova-priority',
                 '/usr/libexec/nova-priority/check-removal',
-                '/usr/share/man/man8/nova-priority-agent.8.gz',
-                '/usr/share/man/man8/nova-priority-hook.8.gz',
+                '/usr/share/man/man8/nova-priority-agent.8',
+                '/usr/share/man/man8/nova-priority-hook.8',
                 *(
                     f'/usr/lib/systemd/system/{unit}'
                     for unit in [base.AGENT, *base.STATIC_UNITS]
@@ -118,7 +122,7 @@ class ContentsTest(testtools.TestCase):
             '/usr/bin/nova-priority',
             '/usr/lib/python3.11/site-packages/nova_priority.pth',
             '/usr/lib/python3.11/site-packages/nova_priority.start',
-            '/usr/share/man/man8/nova-priority.8.gz',
+            '/usr/share/man/man8/nova-priority.8',
         }
         self.assertEqual(set(), wanted - self._query('python3', '--list'))
 

@@ -136,8 +136,11 @@ fi
 %include %{SOURCE1}
 # A policy that does not need the module refuses it.
 refusal=$(semodule --install %{policy} 2>&1)
-if ! %{__python3} -I -c 'from nova_priority.host import selinux
-raise SystemExit(selinux.blocks_hooks() and selinux.PROBLEM or None)'; then
+# With -S, a copy that pip has left cannot take the library's place.
+if ! %{__python3} -IS -c 'import sys
+sys.path.append("%{python3_sitelib}")
+from nova_priority.host import selinux
+sys.exit(selinux.PROBLEM if selinux.blocks_hooks() else 0)'; then
     say "Not installed, since %{policy} could not be loaded. $refusal"
     exit 1
 fi
