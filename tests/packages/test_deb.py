@@ -19,7 +19,9 @@ import os, sys
 from nova_priority.overrides import seams
 assert os.system('{_APT} remove {_NAMES} >/dev/null 2>&1') == 0
 import nova.virt.ironic.patcher
-nova.virt.libvirt.config.LibvirtConfigGuest().to_xml()
+guest = nova.virt.libvirt.config.LibvirtConfigGuest()
+guest.virt_type = 'qemu'
+guest.to_xml()
 print(*(name for name in seams.MODULES if name not in sys.modules))
 """
 
@@ -68,7 +70,7 @@ class DebTest(lifecycle.Tests, testtools.TestCase):
         base.succeeded(self.install())
         self.assertEqual(
             'nova.scheduler.host_manager',
-            self.system.run('python3 -W ignore -', _NOVA_COMPUTE),
+            self.system.run('python3 -', _NOVA_COMPUTE).splitlines()[-1],
         )
 
     def test_the_man_pages_say_all_that_help_does(self):

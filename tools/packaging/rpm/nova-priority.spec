@@ -105,7 +105,8 @@ PYTHONPATH=%{buildroot}%{python3_sitelib} PYTHONDONTWRITEBYTECODE=1 \
     %{__python3} -m tools.packaging.stage %{buildroot} --python %{__python3} \
     --library-dir %{python3_sitelib} --unit-dir %{_unitdir}
 %if %{with skylark}
-rm %{buildroot}%{_unitdir}/{*.slice,nova-priority-weights.service}
+rm %{buildroot}%{_unitdir}/*.slice
+rm %{buildroot}%{_unitdir}/nova-priority-weights.service
 %endif
 
 
