@@ -7,7 +7,6 @@ in an environment that has Nova:
 """
 
 import argparse
-import configparser
 import os
 import pathlib
 import shutil
@@ -34,9 +33,9 @@ def _check_out(commit: str, folder: pathlib.Path) -> None:
 def record(commit: str, checkout: pathlib.Path) -> pathlib.Path:
     """Run today's recorders on the release's own code and test fixtures."""
     _check_out(commit, checkout)
-    setup = configparser.ConfigParser()
-    setup.read(checkout / 'setup.cfg')
-    version = setup['metadata']['version']
+    version = subprocess.check_output(
+        [sys.executable, 'setup.py', '--version'], cwd=checkout, text=True
+    ).strip()
     recorders = checkout / 'tests/releases'
     recorders.mkdir(exist_ok=True)
     for source in RELEASES.glob('*.py'):

@@ -40,7 +40,7 @@ def take(process: service_process.Process) -> Testimony:
     printed = service_process.run_python(
         process, _WITNESS.read_text(encoding='utf-8'), json.dumps(question)
     )
-    answer = Testimony(**json.loads(printed.rpartition('\n')[2]))
+    answer = Testimony(**json.loads(printed.splitlines()[-1]))
     if answer.report:
         answer = answer._replace(report=inspection.Report(*answer.report))
     return answer
