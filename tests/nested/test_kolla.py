@@ -11,6 +11,8 @@ import subprocess
 
 import libvirt
 
+from nova_priority.checks import protection
+from nova_priority.host import enforcers
 from nova_priority.host import hook_records
 from nova_priority.host import libvirt_daemon
 from tests.nested import base
@@ -58,7 +60,10 @@ class KollaTest(test_libvirt_hosts.TestCase):
         self.addCleanup(self.daemon.restart)
         self.addCleanup(base.run, 'systemctl', 'start', *UNITS[:-1])
         base.run('systemctl', 'stop', *UNITS)
-        process = subprocess.Popen(self.inside(image, '/libvirtd'))
+        process = subprocess.Popen(
+            self.inside(image, '/libvirtd'),
+            env={'PATH': '/usr/local/bin:/usr/sbin:/usr/bin'},
+        )
         self.addCleanup(process.wait)
         self.addCleanup(process.terminate)
         self.daemon.connection.close()
@@ -93,16 +98,23 @@ class KollaTest(test_libvirt_hosts.TestCase):
         self.assertEqual(base.PROTECTED, base.weights())
 
         self.assertFalse(base.HOOK.exists())
-        self.start_agent()
-        found = self.check()
-        for name in ('hook', 'low partition', 'weights', 'agent'):
-            self.assertEqual('success', found[name]['result'], found[name])
+        self.assert_hook('success', 'started of low')
+        self.assert_check(protection.low_partition, 'success')
+        self.assert_check(protection.raised_weights, 'success')
+
+        # The agent, outside, repairs what the hook set from inside.
+        (base.CPU / base.LOW_SLICE / 'cpu.idle').write_text('0')
+        base.run(base.BIN / 'nova-priority-agent', '--once')
+        self.addCleanup(
+            base.run, base.BIN / 'nova-priority-agent', '--release'
+        )
+        self.assertEqual(base.PROTECTED, base.weights())
         seen = base.run(
             *self.inside(self.image('nova'), 'runuser', '-u', 'nova', '--'),
             *(base.BIN / 'python', '-c'),
             'import nova_priority.host.enforcers as e; print(e.find())',
         )
-        self.assertIn('agent', seen)
+        self.assertIn(enforcers.PARTITION, seen)
 
         # A systemctl that skips its commands in spite of our environment.
         daemon = libvirt_daemon.find()

@@ -1,12 +1,15 @@
 """The hook and ``check`` under AppArmor, and with a modular daemon."""
 
-import json
 import pathlib
 import shutil
 
 import libvirt
 
+from nova_priority import conf
 from nova_priority import installation
+from nova_priority.agent.readings import snapshot
+from nova_priority.checks import base as checks
+from nova_priority.checks import protection
 from nova_priority.host import hook_records
 from nova_priority.host import libvirt_daemon
 from tests.nested import base
@@ -18,11 +21,11 @@ ROOT = pathlib.Path('/')
 class TestCase(base.TestCase):
     def setUp(self):
         super().setUp()
-        self.nova_conf = (
+        nova_conf = (
             '[compute]\ncpu_dedicated_set = 0\ncpu_shared_set = 1\n'
             'cpu_priority_mix_enable = True\n'
         )
-        self.install_file(base.NOVA_CONF, self.nova_conf)
+        self.install_file(base.NOVA_CONF, nova_conf)
         shutil.rmtree(ROOT / hook_records.FOLDER, ignore_errors=True)
 
     def install(self, root=ROOT, bin_dir=base.BIN):
@@ -32,14 +35,15 @@ class TestCase(base.TestCase):
                 installation.carry_out([step])
                 self.addCleanup(step.path.unlink, missing_ok=True)
 
-    def check(self):
-        rows = base.run('nova-priority', 'check', '-f', 'json', check=False)
-        return {row['check']: row for row in json.loads(rows)}
+    def assert_check(self, check, result, words=''):
+        # The whole command also imports Nova, which takes minutes here.
+        site = checks.CheckContext(conf.load(), ROOT)
+        found = list(check(site, snapshot.Watcher(site.conf, ROOT).take()))
+        self.assertEqual(result, found[0].result, found)
+        self.assertRegex(f'{found[0].details} {found[0].fix}', words)
 
     def assert_hook(self, result, words):
-        row = self.check()['hook']
-        self.assertEqual(result, row['result'], row)
-        self.assertRegex(f'{row["details"]} {row["fix"]}', words)
+        self.assert_check(protection.hook, result, words)
 
     def wait_for_self_test(self):
         def has_ended():
