@@ -305,8 +305,10 @@ def _give_way(
         yield Step(path, SKIP, f'The package has {packaged}.')
     elif _is_ours(path):
         target = os.fsencode('/' / packaged.relative_to(root))
-        for link in sorted(path.parent.glob(f'*.wants/{path.name}')):
-            yield Step(link, RELINK, 'The unit stays enabled.', target)
+        for folder in sorted(path.parent.glob('*.wants')):
+            link = folder / path.name
+            if link.is_symlink():
+                yield Step(link, RELINK, 'The unit stays enabled.', target)
         yield Step(path, REMOVE, _REPLACED)
     else:
         note = (
