@@ -159,6 +159,14 @@ class Host:
     def unit(self, name, field):
         return self.run(f'systemctl show --value --property={field} {name}')
 
+    def launch_nova(self):
+        """Start nova-compute, but do not wait a minute for its imports."""
+        self.run(
+            'systemctl start --no-block nova-compute\n'
+            'until pid=$(systemctl show --value -p MainPID nova-compute) &&\n'
+            '    readlink /proc/$pid/exe | grep -q python; do sleep 1; done'
+        )
+
     def check(self, options='', program='nova-priority'):
         return Report(self.attempt(f'{program} check {options} -f json'))
 

@@ -21,7 +21,8 @@ class SilentFailureTest(base.TestCase):
             self.host.write(
                 base.DROP_IN, f'[Service]\nExecStart=\nExecStart={command}\n'
             )
-        self.host.run('systemctl daemon-reload; systemctl start nova-compute')
+            self.host.run('systemctl daemon-reload')
+        self.host.launch_nova()
 
     def assertFails(self, report, check, *words):
         self.assertEqual(2, report.exit_code, report)

@@ -88,7 +88,7 @@ class PackageTest(base.TestCase):
                 'grep -rl /usr/local/bin/nova-priority /etc'
             ).stdout,
         )
-        self.host.run('systemctl start nova-compute')
+        self.host.launch_nova()
         report = self.host.check('--probe')
         self.assertEqual(0, report.exit_code, report)
 

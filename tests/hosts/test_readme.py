@@ -1,12 +1,11 @@
 """On a fresh Debian host, the README alone leads to a protected high VM."""
 
-import json
-
 from lxml import etree
 
 import nova_priority
 from tests.hosts import base
 from tests.hosts import readme
+from tools.nested import vm
 
 # Prints how long each vCPU 0 has run so far, in nanoseconds.
 _RUN_TIMES = """
@@ -111,7 +110,19 @@ class ReadmeTest(base.TestCase):
         self.assertGreater(self._run_times()[1], 5)
 
     def test_controller_sees_the_host(self):
-        done = self.controller.attempt('nova-priority check --fleet -f json')
-        self.assertEqual(0, done.returncode, done.stdout + done.stderr)
-        (row,) = json.loads(done.stdout)
-        self.assertIn(nova_priority.__version__, row.values())
+        def reported():
+            report = base.Report(
+                self.controller.attempt('nova-priority check --fleet -f json')
+            )
+            # The host reports the new partition with its next update.
+            return report.rows[0]['protection'] != 'unused' and report
+
+        report = base.until(reported, "the host's update")
+        self.assertEqual(0, report.exit_code, report)
+        self.assertEqual(
+            [(vm.NAME, nova_priority.__version__, True, 'idle')],
+            [
+                (row['host'], row['version'], row['mixing'], row['protection'])
+                for row in report.rows
+            ],
+        )

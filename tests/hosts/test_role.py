@@ -87,6 +87,11 @@ class RoleTest(base.TestCase):
         )
         return self.host.unit('nova-compute', 'InvocationID')
 
+    def assertNovaWasNotStarted(self):
+        self.assertEqual(
+            'inactive', self.host.unit('nova-compute', 'ActiveState')
+        )
+
     def _state(self):
         return self.host.versions(), self.host.read(base.NOVA_CONF)
 
@@ -96,16 +101,13 @@ class RoleTest(base.TestCase):
     def test_1_check_mode_changes_nothing(self):
         self.host.reset()
         self.host.configure(_OPERATORS_LINES)
-        self.host.run('systemctl start nova-compute')
-        nova = self._nova()
         _, changes = self._play('rollout.yml', '--check', '--limit=first')
         self.assertGreater(changes['first'], 0)
         self.assertEqual(self._stock(), self._state())
-        self.assertEqual(nova, self._nova())
+        self.assertNovaWasNotStarted()
         self.host.run(f'test ! -e {_STATE}')
 
     def test_2_interrupted_run_is_completed(self):
-        nova = self._nova()
         permissions = self.host.run(f'stat -c "%U %G %a" {base.NOVA_CONF}')
         with self._start('rollout.yml', '--limit=first') as play:
             for line in play.stdout:
@@ -114,10 +116,10 @@ class RoleTest(base.TestCase):
         versions, config = self._state()
         self.assertEqual(_INSTALLED, versions)
         self.assertIn(_settings(), config)
-        self.assertEqual(nova, self._nova())
+        self.assertNovaWasNotStarted()
 
         self._play('rollout.yml', '--limit=first')
-        self.assertNotEqual(nova, self._nova())
+        self._nova()
         self.assertEqual((versions, config), self._state())
         self.assertEqual(
             permissions, self.host.run(f'stat -c "%U %G %a" {base.NOVA_CONF}')
