@@ -15,8 +15,22 @@ EMULATOR_KEY = 'cpu_priority_emulator_set'
 # Only a host with [priority] low_inventory on has these two. Both are vCPUs.
 OFFERED_KEY = 'cpu_priority_low_vcpus'
 SOLD_KEY = 'cpu_priority_low_vcpus_used'
+# Release 1.0.0 has none of these three.
+VERSION_KEY = 'cpu_priority_version'
+PROTECTION_KEY = 'cpu_priority_protection'
+#: The Unix time by which the host will have reported again.
+EXPIRES_KEY = 'cpu_priority_expires'
 
 FORMAT = '1'
+
+# The protection is one of host.protection.MECHANISMS, or one of these.
+RELIEF = 'relief'
+UNUSED = 'unused'
+UNKNOWN = 'unknown'
+
+# Nova saves a node only when it changes, so its own timestamp says nothing of
+# a quiet host. Ours moves in steps this long, each of which costs one write.
+_STEP_SECONDS = 600
 
 
 def dump(host: cpus.HostCPUs) -> Dict[str, str]:
@@ -45,6 +59,28 @@ def knows_priority(stats: Mapping[str, str]) -> bool:
 
 def mixes(stats: Mapping[str, str]) -> bool:
     return bool(stats.get(LENT_KEY))
+
+
+def dump_state(
+    release: str, protection: str, now: float, interval: int
+) -> Dict[str, str]:
+    """:param interval: the seconds between the host's updates."""
+    next_step = (int(now) // _STEP_SECONDS + 1) * _STEP_SECONDS
+    return {
+        VERSION_KEY: release,
+        PROTECTION_KEY: protection,
+        EXPIRES_KEY: str(next_step + max(_STEP_SECONDS, 2 * interval)),
+    }
+
+
+def version(stats: Mapping[str, str]) -> str:
+    """Return the release of a host that has this package."""
+    return stats.get(VERSION_KEY, '1.0.0')
+
+
+def is_stale(stats: Mapping[str, str], now: float) -> bool:
+    """Tell whether a host has missed the time that it gave, if it gave one."""
+    return EXPIRES_KEY in stats and now > int(stats[EXPIRES_KEY])
 
 
 def dump_sales(offered: int, sold: int) -> Dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Sequence, Tuple
 from nova_priority import conf
 from nova_priority.cmd import base
 from nova_priority.host import cgroups
+from nova_priority.manage import startup
 
 LOG = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Check(base.Lister):
     examples = """
         nova-priority check
         nova-priority check --probe
+        nova-priority check --fleet
         nova-priority --config-dir /etc/nova/nova.conf.d check -f json
     """
 
@@ -48,16 +50,34 @@ class Check(base.Lister):
             'the partitions do not exist yet, this makes them as the first '
             'priority VM would.',
         )
+        parser.add_argument(
+            '--fleet',
+            action='store_true',
+            help="In place of this host's checks, list the compute nodes of "
+            'all cells, with the version, mixing and protection that each '
+            'last reported. Run it where you run nova-manage.',
+        )
 
     def run(self, args: argparse.Namespace) -> int:
+        if args.fleet and (args.probe or args.role):
+            raise base.UsageError(
+                'nova-priority check: --probe and --role are for one host, so '
+                'they do not go with --fleet.'
+            )
         try:
             return super().run(args)
         except Exception as error:
             # cliff would exit with 1, which here stands for a warning.
-            LOG.exception('Cannot check this host: %s', error)
+            what = 'the fleet' if args.fleet else 'this host'
+            LOG.exception('Cannot check %s: %s', what, error)
             return 2
 
     def take_action(
+        self, args: argparse.Namespace
+    ) -> Tuple[base.Row, Sequence[base.Row]]:
+        return self._fleet(args) if args.fleet else self._host(args)
+
+    def _host(
         self, args: argparse.Namespace
     ) -> Tuple[base.Row, Sequence[base.Row]]:
         from nova_priority.checks import base as checks
@@ -83,6 +103,28 @@ class Check(base.Lister):
         return registry.Finding._fields[:-1], [
             (check, result, _wrap(details, fix and f'Fix: {fix}'))
             for check, result, details, fix in findings
+        ]
+
+    def _fleet(
+        self, args: argparse.Namespace
+    ) -> Tuple[base.Row, Sequence[base.Row]]:
+        startup.start_nova(self.config_args)
+        from nova_priority.checks import fleet
+        from nova_priority.checks import registry
+
+        rows = fleet.examine()
+        self.exit_code = registry.exit_code(
+            [
+                registry.Finding('fleet', row.result, row.details, row.fix)
+                for row in rows
+            ]
+        )
+        if args.formatter != 'table' or args.columns:
+            return fleet.Row._fields, rows
+        # A host that is well takes one line.
+        return fleet.Row._fields[:-1], [
+            (*row[:-2], row.fix and _wrap(row.details, f'Fix: {row.fix}'))
+            for row in rows
         ]
 
 

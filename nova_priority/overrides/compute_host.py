@@ -1,4 +1,4 @@
-"""Check the host's settings for mixing, and report its CPU sets."""
+"""Check the host's settings for mixing, and report its state."""
 
 import types
 from typing import Any, Dict
@@ -6,7 +6,9 @@ from typing import Any, Dict
 from nova import exception
 import nova.conf
 from oslo_log import log as logging
+from oslo_utils import timeutils
 
+import nova_priority
 from nova_priority import conf as our_conf
 from nova_priority import cpus
 from nova_priority import mixing
@@ -14,6 +16,7 @@ from nova_priority import stats
 from nova_priority.conf import compute as compute_conf
 from nova_priority.conf import inventory as inventory_conf
 from nova_priority.host import enforcers
+from nova_priority.host import sighting
 from nova_priority.host import topology
 from nova_priority.overrides import loader
 from nova_priority.overrides import seller
@@ -50,7 +53,7 @@ def _init_host(call: wrapping.Call) -> Any:
         LOG.warning(
             'Found nothing on this host that enforces priority. Low VMs will '
             'not give way to other VMs, and without systemd no priority VM '
-            "can start. Run 'nova-priority install' where libvirtd runs, then "
+            "can start. Run 'nova-priority install' where libvirt runs, then "
             "'nova-priority check'."
         )
     LOG.info(
@@ -96,9 +99,24 @@ def _get_available_resource(call: wrapping.Call) -> Dict[str, Any]:
     resources = call.proceed()
     if runs_qemu():
         resources.setdefault('stats', {}).update(
-            stats.dump(get_cpus(call.get('self')))
+            **stats.dump(get_cpus(call.get('self'))),
+            **stats.dump_state(
+                nova_priority.__version__,
+                _protection(),
+                timeutils.utcnow_ts(),
+                CONF.update_resources_interval,
+            ),
         )
     return resources
+
+
+def _protection() -> str:
+    try:
+        return sighting.low_partition()
+    except Exception as error:
+        # An error here would stop the host from reporting its resources.
+        LOG.debug('Cannot read the low partition: %s', error)
+        return stats.UNKNOWN
 
 
 def override(module: types.ModuleType) -> None:

@@ -324,6 +324,7 @@ class TestOwnProcess(ServerTestCase):
         with open(os.path.join(self.folder, 'nova.conf'), 'w') as conf:
             conf.write(
                 '[DEFAULT]\nmy_ip = 127.0.0.1\ntransport_url = fake:/\n'
+                'service_down_time = 86400\n'
                 f'[api_database]\nconnection = {api}\n'
                 '[database]\nconnection = sqlite://\n'
             )
@@ -331,8 +332,11 @@ class TestOwnProcess(ServerTestCase):
     def run_command(self, *argv):
         program = os.path.join(sys.prefix, 'bin', 'nova-priority')
         done = subprocess.run(
-            [program, 'server', *argv, '--config-dir', self.folder],
-            env={'LC_ALL': 'C'},
+            [program, *argv, '--config-dir', self.folder],
+            env={
+                'LC_ALL': 'C',
+                'PYTHONPATH': os.environ.get('PYTHONPATH', ''),
+            },
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             encoding='utf-8',
@@ -344,14 +348,21 @@ class TestOwnProcess(ServerTestCase):
             server = self.boot(hint='low', name='café')
         self.export()
 
-        adopted = self.run_command('adopt')
+        adopted = self.run_command('server', 'adopt')
         self.assertRegex(adopted.err, r'\ACannot use .* cell broken: .*\n\Z')
         self.assertEqual(1, adopted.code)
         self.assertRegex(adopted.out, f'{server} .* caf.* low .* adopted')
 
         cleared = self.run_command(
-            'set', '--no-priority', server, '-f', 'json'
+            'server', 'set', '--no-priority', server, '-f', 'json'
         )
         self.assertEqual(0, cleared.code)
         self.assertRegex(cleared.err, r'\AChanged .* low to ordinary.\n\Z')
         self.assertEqual('low', cleared.json['previous_priority'])
+
+        fleet = self.run_command('check', '--fleet', '-f', 'json')
+        node, cell = fleet.json
+        self.assertEqual(('a', True), (node['host'], node['mixing']))
+        self.assertEqual(('broken', 'unknown'), (cell['cell'], cell['result']))
+        self.assertEqual('', fleet.err)
+        self.assertNotEqual(0, fleet.code)
