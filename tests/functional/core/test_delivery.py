@@ -190,13 +190,15 @@ class PatchModeTest(DeliveryTestCase):
         )
 
     def test_git_am_takes_the_series_with_a_reason_for_each_patch(self):
-        root = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
+        folder = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
+        root, by_patch = folder / 'git', folder / 'patch'
         stock = patches.installed_root()
         for module in seams.MODULES:
             source = verify.source_path(stock, module)
-            copy = root / source.relative_to(stock)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(source.read_bytes())
+            for top in (root, by_patch):
+                copy = top / source.relative_to(stock)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                copy.write_bytes(source.read_bytes())
 
         def git(*argv):
             return subprocess.check_output(
@@ -212,6 +214,9 @@ class PatchModeTest(DeliveryTestCase):
         git('am', *map(str, self.series))
 
         self.assertEqual([], verify.unpatched(root))
+        for patch in self.series:
+            patches.apply(patch, by_patch)
+        self.assertEqual('', git(f'--work-tree={by_patch}', 'status', '-s'))
         log = ' '.join(git('log', '--format=%an: %B').split())
         for seam in seams.SEAMS:
             self.assertIn(
