@@ -20,9 +20,6 @@ class ReadmeTest(base.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.host.configure()
-        cls.host.run('systemctl start nova-compute')
-
         cls.host.install()
         cls.host.configure(readme.settings())
         cls.restarted = cls.host.attempt(readme.restart())

@@ -1,5 +1,6 @@
 """The controller and the compute host, in a network of their own."""
 
+import concurrent.futures
 import contextlib
 import json
 import pathlib
@@ -36,6 +37,12 @@ heartbeat_timeout_threshold = 0
 _CONTROLLER_SETTINGS = """
 [filter_scheduler]
 enabled_filters = ComputeFilter,NUMATopologyFilter
+"""
+# apt would read the lists of a mirror that it cannot reach, and libvirtd would
+# probe 30 emulators.
+_SPEED_UP = """
+rm -f /var/lib/apt/lists/*_*
+find /usr/bin -name 'qemu-system-*' ! -name '*-x86_64' -delete
 """
 _WRITE_GUEST = (
     'import sys; from tools.cloud import guest; '
@@ -79,14 +86,15 @@ def running(image: nested_image.Image) -> Iterator[pathlib.Path]:
     deb = package('python3-nova-priority')
     layer = system.ensure_layer(image)
     print('Starting the controller and the compute host.', flush=True)
-    with system.System('controller') as box:
+    box = system.System('controller')
+    with box, concurrent.futures.ThreadPoolExecutor() as pool:
         box.enter(layer, image.tree)
         box.run('dpkg', '--install', shutil.copy(deb, box.directory))
-        control = _start_controller(box)
+        control = pool.submit(_start_controller, box)
         with box.network(), vm.boot(image, vm.Host(isolated=False)) as machine:
-            _wait_for_controller(control)
-            description = json.dumps(_describe(control, machine)._asdict())
-            (box.directory / _DESCRIPTION).write_text(description)
+            machine.run(_SPEED_UP, check=True)
+            description = _describe(control.result(), machine)._asdict()
+            (box.directory / _DESCRIPTION).write_text(json.dumps(description))
             yield box.directory
 
 
@@ -108,18 +116,15 @@ def _start_controller(box: system.System) -> controller.Controller:
     control.create_nova_databases()
     control.wait_for_dependencies()
     control.start_nova()
-    return control
-
-
-def _wait_for_controller(control: controller.Controller) -> None:
     control.wait_for_nova()
-    disk = control.sandbox.directory / 'guest.img'
+    disk = box.directory / 'guest.img'
     # Only Debian's Python has the libvirt module that tools.cloud imports.
-    control.sandbox.run(
+    box.run(
         *('python3', '-B', '-c', _WRITE_GUEST, disk),
         env={'PYTHONPATH': str(sandbox.REPOSITORY)},
     )
     control.api.create_image(IMAGE, disk.read_bytes())
+    return control
 
 
 def _describe(control: controller.Controller, machine: vm.Machine) -> Rig:
