@@ -18,6 +18,7 @@ from nova_priority.agent import status
 from nova_priority.agent.readings import snapshot
 from nova_priority.host import domains
 from nova_priority.host import protection
+from nova_priority.host import strays
 
 LOG = logging.getLogger(__name__)
 
@@ -40,6 +41,7 @@ class Agent:
         self._publish_at = 0.0
         # With many domains, a new finder would hold up a cycle at each reload.
         self._finders = functools.lru_cache(maxsize=1)(domains.Finder)
+        self._threads = strays.Finder(context.root)
         # Scrapes come on threads of their own.
         self._lock = threading.Lock()
         context.collect = self.collect
@@ -51,7 +53,7 @@ class Agent:
         try:
             options = [r.resource.read_options(conf) for r in self._runners]
             self._watcher = snapshot.Watcher(
-                conf, self._context.root, self._finders
+                conf, self._context.root, self._finders, self._threads
             )
         except (cfg.Error, RecursionError) as error:
             # oslo.config expands Nova's own options only when they are read.

@@ -8,6 +8,7 @@ from nova_priority.agent.accounts import accountant
 from nova_priority.agent.cpu import protection
 from nova_priority.agent.cpu import relief
 from nova_priority.agent.cpu import smt
+from nova_priority.agent.cpu import strays
 from nova_priority.agent.cpu import waterline
 from nova_priority.agent.disk import limiter as disk
 from nova_priority.agent.eviction import reporter
@@ -22,6 +23,7 @@ RESOURCES: List[Type[resource.AnyResource]] = [
     relief.Relief,
     waterline.Waterline,
     smt.Isolation,
+    strays.Strays,
     oom.OOMOrder,
     memory_protection.MemoryProtection,
     reclaim.Reclaim,

@@ -7,10 +7,12 @@ from lxml import etree
 from nova_priority import cpus
 from nova_priority import domain
 from nova_priority import priority
+from nova_priority.agent.cpu import strays as agent_strays
 from nova_priority.agent.eviction import policy
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
 from nova_priority.host import domains
+from nova_priority.host import strays
 from nova_priority.host import topology
 
 _RENEW = 'Hard-reboot or move it.'
@@ -69,10 +71,14 @@ def placement(
     problems: List[base.CheckResult] = []
     for vm in host.domains:
         problems += _partition(vm, host)
+        problems += _strays(vm, site, host)
         if vm.priority == priority.LOW:
             problems += _low_cpus(vm, host, nodes)
         elif host.host_cpus.dedicated:
             problems += _other_cpus(vm, host)
+    if strays.are_hidden(host.domains, site.root):
+        hidden = agent_strays.HIDDEN
+        problems.append(base.unknown(hidden.cause, hidden.fix))
     yield from problems or [
         base.success(f'All {len(host.domains)} match the configuration.')
     ]
@@ -90,6 +96,29 @@ def _partition(
             f'{_label(vm)} is {vm.priority}, but does not run in {wanted}.',
             f"{_RENEW} cgroup_controllers in libvirt's qemu.conf must include "
             'cpu.',
+        )
+
+
+def _strays(
+    vm: domains.Domain, site: base.CheckContext, host: snapshot.Snapshot
+) -> base.CheckResults:
+    if vm.job == domains.START:
+        return
+    found = strays.find(vm, host.mounts, site.root)
+    for doubt in {agent_strays.doubt(s) for s in found if not s.is_certain}:
+        yield base.unknown(doubt.cause, doubt.fix)
+    certain = [stray for stray in found if stray.is_certain]
+    if certain:
+        # A timer takes little. A vhost thread can fill a high VM's CPU.
+        has_vhost = any(
+            s.thread.name.startswith(strays.VHOST) for s in certain
+        )
+        yield base.failure(
+            f'{_label(vm)} is {vm.priority}, but kernel threads work for it '
+            f'outside its cgroup: {", ".join(map(str, certain))}.',
+            'nova-priority-agent brings them in. Start it, or read in its log '
+            'why it cannot.',
+            fatal=has_vhost and vm.priority == priority.LOW,
         )
 
 

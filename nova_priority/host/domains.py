@@ -90,6 +90,9 @@ class Domain(NamedTuple):
     #: From Nova's metadata. Each is empty if that does not give it.
     project_id: str = ''
     project_name: str = ''
+    uses_kvm: bool = False
+    #: Those that work for it alone. ``strays.Finder`` fills them in.
+    kernel_threads: Tuple[procfs.Process, ...] = ()
 
     @property
     def vcpu_cpus(self) -> cpus.CPUSet:
@@ -190,7 +193,7 @@ class Finder:
             found = known.get(entry.path)
             if not (found and found.cgroup and found.revision == revision):
                 try:
-                    found = _load(entry.path, revision)
+                    found = load(entry.path, revision)
                 except (etree.XMLSyntaxError, ValueError) as error:
                     if unreadable.get(entry.path) != revision:
                         LOG.warning('Skipping %s: %s', entry.path, error)
@@ -208,7 +211,8 @@ def _parse(path: str) -> Optional[etree._Element]:
         return None
 
 
-def _load(path: str, revision: Tuple[int, int]) -> Optional[Domain]:
+def load(path: str, revision: Tuple[int, int] = (0, 0)) -> Optional[Domain]:
+    """Return the domain of one state file, or None if it has stopped."""
     status = _parse(path)
     if status is None:
         return None
@@ -242,6 +246,7 @@ def _load(path: str, revision: Tuple[int, int]) -> Optional[Domain]:
         announced=domain_xml.announced_operation(root),
         project_id=project_id,
         project_name=project_name,
+        uses_kvm=root.get('type') == 'kvm',
     )
 
 

@@ -10,6 +10,7 @@ from typing import Dict, List, NamedTuple, Optional
 
 _TICKS_PER_SECOND = os.sysconf('SC_CLK_TCK')
 _FATAL_SIGNALS = 1 << signal.SIGTERM - 1 | 1 << signal.SIGKILL - 1
+_PF_KTHREAD = 0x00200000
 
 
 class Schedstat(NamedTuple):
@@ -17,6 +18,17 @@ class Schedstat(NamedTuple):
 
     run: float
     wait: float
+
+
+class Process(NamedTuple):
+    """Tells a process from any other that has had its id."""
+
+    pid: int
+    name: str
+    #: Clock ticks since boot.
+    start: int
+    #: Whether it is a thread of the kernel, which no user can feign.
+    is_kernel: bool
 
 
 def read(path: str) -> Optional[bytes]:
@@ -96,6 +108,24 @@ class RunClock:
 def _stat(path: str) -> List[bytes]:
     """Return the fields after the name, which may itself hold spaces."""
     return (read(path) or b'').rpartition(b')')[2].split(None, 13)
+
+
+def process(folder: str) -> Optional[Process]:
+    """Return the process that has this folder in ``/proc``."""
+    head, _, tail = (read(f'{folder}/stat') or b'').rpartition(b')')
+    if not head:
+        return None
+    pid, _, name = head.partition(b' (')
+    fields = tail.split(None, 20)
+    is_kernel = bool(int(fields[6]) & _PF_KTHREAD)
+    return Process(int(pid), os.fsdecode(name), int(fields[19]), is_kernel)
+
+
+def cgroups(folder: str) -> Dict[str, str]:
+    """Return a process's cgroup by v1 controller, with '' for cgroup v2."""
+    lines = os.fsdecode(read(f'{folder}/cgroup') or b'').splitlines()
+    rows = (line.split(':', 2) for line in lines)
+    return {name: path for _, names, path in rows for name in names.split(',')}
 
 
 def cpu_seconds(pid: int) -> Optional[float]:

@@ -178,6 +178,14 @@ class TestCase(testtools.TestCase):
             self.cap_file = self.low / 'cpu.cfs_quota_us'
             self.host.put(self.low / 'cpu.cfs_period_us', 100000)
         self._account()
+        self.add_process(2, 'kthreadd', kernel=True)
+
+    def add_process(self, pid, name, kernel, start=0):
+        flags = 0x208040 if kernel else 0x400100
+        self.host.put(
+            f'proc/{pid}/stat',
+            f'{pid} ({name}) S 2 0 0 0 -1 {flags} {"0 " * 12}{start} 0 0',
+        )
 
     def add_vm(self, name, vm_class='low', cpuset='0-7', vcpus=1, extra=''):
         vm = FakeVM(self, name, vm_class, cpuset, vcpus, extra)

@@ -19,6 +19,7 @@ from tests.unit import agent_base
 #: The resources that have no scene, and why.
 WITHOUT_SCENE = {
     'network': 'Its limits are no files. tests/e2e holds it to these rules.',
+    'strays': 'It writes no setting. test_agent_strays has its refusals.',
     'memory_reclaim': 'It asks for memory back, and leaves nothing to undo.',
     'forecast': 'It only reports.',
     'eviction': 'It only reports.',

@@ -58,13 +58,16 @@ def is_starved(
     return wait >= seconds / 2 and run < _STARVED_SHARE * (run + wait)
 
 
-def _progress(pid: int, now: float) -> Progress:
+def _progress(vm: domains.Domain, now: float) -> Progress:
+    # To stop a device or to end, QEMU waits for its kernel threads.
+    ids = [(vm.pid, tid) for tid in procfs.threads(vm.pid)]
+    ids += [(each.pid, each.pid) for each in vm.kernel_threads]
     threads = {
         tid: Thread(
             procfs.is_runnable(pid, tid),
             *(procfs.schedstat(pid, tid) or procfs.Schedstat(0, 0)),
         )
-        for tid in procfs.threads(pid)
+        for pid, tid in ids
     }
     return Progress(now, threads)
 
@@ -99,7 +102,7 @@ class Detector:
             kind = self._job(vm, now, unix_time)
             if kind:
                 before = earlier.get(vm.pid)
-                after = self._progress[vm.pid] = _progress(vm.pid, now)
+                after = self._progress[vm.pid] = _progress(vm, now)
                 starved = before is not None and is_starved(
                     before, after, _tightest_quota(vm)
                 )

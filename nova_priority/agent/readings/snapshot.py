@@ -16,6 +16,7 @@ from nova_priority.host import cgroups
 from nova_priority.host import daemons
 from nova_priority.host import domains as host_domains
 from nova_priority.host import partitions as host_partitions
+from nova_priority.host import strays
 from nova_priority.host import topology
 
 Domains = Tuple[host_domains.Domain, ...]
@@ -62,6 +63,7 @@ class Watcher:
         conf: cfg.ConfigOpts,
         root: pathlib.Path = cgroups.ROOT,
         finder: Callable[[str], host_domains.Finder] = host_domains.Finder,
+        threads: Optional[strays.Finder] = None,
     ) -> None:
         self._root = root
         self._sysfs = root / 'sys/devices/system'
@@ -69,11 +71,12 @@ class Watcher:
             conf, topology.isolated_cpus(self._sysfs)
         )
         self._finder = finder(_state_dir(conf, root))
+        self._threads = threads or strays.Finder(root)
         self._last: Optional[Snapshot] = None
         self._refresh_at = 0.0
 
     def take(self) -> Snapshot:
-        found = self._finder.find()
+        found = self._threads.add_to(self._finder.find())
         now = time.monotonic()
         last = self._last
         if last and last.domains is found and now < self._refresh_at:

@@ -8,6 +8,7 @@ from nova_priority import priority
 from nova_priority.agent.readings import snapshot
 from nova_priority.host import domains
 from nova_priority.host import procfs
+from nova_priority.host import strays
 
 ORDINARY = 'ordinary'
 CLASSES = (*priority.ALL, ORDINARY)
@@ -20,7 +21,7 @@ def class_of(vm: domains.Domain) -> str:
 class Times(NamedTuple):
     """Total seconds. As a rate they are seconds per second, that is, CPUs."""
 
-    #: How long all threads ran.
+    #: How long all of QEMU's threads and the VM's vhost threads ran.
     cpu: float = 0.0
     #: How long the vCPUs ran. 0 if the kernel does not count it.
     run: float = 0.0
@@ -35,6 +36,14 @@ class Times(NamedTuple):
         return Times(*(max(a - b, 0) / seconds for a, b in zip(self, earlier)))
 
 
+class Vhost(NamedTuple):
+    """The CPU time of a VM's vhost threads, before Linux 6.4."""
+
+    #: It includes the threads of unplugged interfaces, and so never falls.
+    total: float = 0.0
+    threads: Mapping[procfs.Process, float] = {}
+
+
 class Reading(NamedTuple):
     now: float
     #: By process id. A VM that has just ended is left out.
@@ -44,6 +53,8 @@ class Reading(NamedTuple):
     idle: float
     #: The idle time of each online CPU.
     idle_by_cpu: Mapping[int, float] = {}
+    #: By the VM's process id.
+    vhost: Mapping[int, Vhost] = {}
 
     def rates_since(self, earlier: 'Reading') -> 'Reading':
         """Return the mean rates, of the VMs that are in both readings."""
@@ -103,6 +114,17 @@ def _read(vm: domains.Domain) -> Optional[Times]:
     return None if cpu is None else Times(cpu, run, wait)
 
 
+def _read_vhost(vm: domains.Domain, earlier: Vhost) -> Vhost:
+    total, threads = earlier.total, {}
+    for thread in vm.kernel_threads:
+        # The other kinds use too little time to be worth a read.
+        if thread.name.startswith(strays.VHOST):
+            before = earlier.threads.get(thread, 0.0)
+            threads[thread] = max(procfs.cpu_seconds(thread.pid) or 0, before)
+            total += threads[thread] - before
+    return Vhost(total, threads)
+
+
 class Meter:
     """Reads every vCPU thread, so ask it only every few seconds.
 
@@ -118,7 +140,7 @@ class Meter:
         now = time.monotonic()
         if last and now - last.now < max_age:
             return last
-        found = {}
+        found, vhost = {}, {}
         classes = dict(last.classes if last else {})
         for name in CLASSES:
             classes.setdefault(name, Times())
@@ -126,6 +148,10 @@ class Meter:
             times = _read(vm)
             if times is None:
                 continue
+            earlier = last.vhost.get(vm.pid) if last else None
+            if earlier or vm.kernel_threads:
+                vhost[vm.pid] = _read_vhost(vm, earlier or Vhost())
+                times = times.plus(Times(cpu=vhost[vm.pid].total))
             found[vm.pid] = times
             if last:
                 gain = times.since(last.vms.get(vm.pid, Times()))
@@ -136,6 +162,7 @@ class Meter:
             classes,
             procfs.idle_seconds(),
             procfs.idle_seconds_by_cpu(),
+            vhost,
         )
         return self._last
 
