@@ -1,12 +1,15 @@
 """Run tests/nested in a VM with systemd, AppArmor and real libvirt."""
 
 import argparse
+import contextlib
 import os
 import pathlib
 import shutil
 import signal
 import sys
+import time
 
+from tools.nested import hosts
 from tools.nested import image
 from tools.nested import payload
 from tools.nested import vm
@@ -43,18 +46,19 @@ def _parse_arguments() -> argparse.Namespace:
         default=vm.Host().cpus,
         help='fewer are faster, but some tests need %(default)s',
     )
-    parser.add_argument(
-        '--kvm',
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument(
+        '--all',
         action='store_true',
-        help='emulate CPUs that can run KVM guests, and have no SMT',
+        help='test each kernel with cgroup v2 and with v1, two VMs at a time',
     )
-    parser.add_argument(
+    way.add_argument(
         '--keep',
         action='store_true',
         help='run no tests: say how to log in, and stay until Ctrl-C or '
         'SIGTERM',
     )
-    parser.add_argument(
+    way.add_argument(
         '--reuse',
         type=pathlib.Path,
         metavar='FOLDER',
@@ -72,7 +76,7 @@ def _parse_arguments() -> argparse.Namespace:
         type=float,
         default=3600,
         metavar='SECONDS',
-        help='how long the tests may run (default: %(default)s)',
+        help='how long the tests may run on a host (default: %(default)s)',
     )
     return parser.parse_args()
 
@@ -89,31 +93,39 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     system = image.ensure(arguments.cache.resolve())
-    if arguments.reuse:
-        return _test(system, vm.Machine(arguments.reuse), arguments)
-    host = vm.Host(
-        arguments.kernel, arguments.cgroups, arguments.cpus, arguments.kvm
-    )
+    host = vm.Host(arguments.kernel, arguments.cgroups, arguments.cpus)
+    if arguments.keep:
+        _keep(system, host)
+        return 0
+    patterns, timeout = arguments.patterns, arguments.timeout
+    if arguments.all:
+        summaries = hosts.test_all(system, patterns, timeout)
+    elif arguments.reuse:
+        machine, began = vm.Machine(arguments.reuse), time.monotonic()
+        payload.install(system, machine)
+        report = payload.run_tests(machine, patterns, timeout)
+        seconds = time.monotonic() - began
+        summaries = [hosts.Summary(str(machine.describe()), seconds, report)]
+    else:
+        summaries = [hosts.test(system, patterns, timeout, host)]
+    print()
+    for summary in summaries:
+        print(*summary.lines(), sep='\n')
+    return 0 if all(summary.passed for summary in summaries) else 1
+
+
+def _keep(system: image.Image, host: vm.Host) -> None:
     print('Booting. This takes a minute or more.', flush=True)
     with vm.boot(system, host) as machine:
-        if arguments.keep:
-            payload.install(system, machine)
-            print(
-                f'Log in with: ssh -F {machine.ssh_config} {vm.NAME}\n'
-                f'Run tests with: --reuse {machine.folder}\n'
-                f'End it with: kill {os.getpid()}',
-                flush=True,
-            )
+        payload.install(system, machine)
+        print(
+            f'Log in with: ssh -F {machine.ssh_config} {vm.NAME}\n'
+            f'Run tests with: --reuse {machine.folder}\n'
+            f'End it with: kill {os.getpid()}',
+            flush=True,
+        )
+        with contextlib.suppress(KeyboardInterrupt):
             signal.pause()
-        return _test(system, machine, arguments)
-
-
-def _test(
-    system: image.Image, machine: vm.Machine, arguments: argparse.Namespace
-) -> int:
-    payload.install(system, machine)
-    passed = payload.run_tests(machine, arguments.patterns, arguments.timeout)
-    return 0 if passed else 1
 
 
 if __name__ == '__main__':

@@ -1,11 +1,13 @@
 """Put the present package and its tests into a VM, and run them."""
 
+import json
 import pathlib
 import shlex
 import shutil
 import subprocess
 import tempfile
-from typing import Sequence
+import threading
+from typing import Mapping, NamedTuple, Sequence
 
 from tools.nested import image as nested_image
 from tools.nested import vm
@@ -15,6 +17,7 @@ HOME = '/opt/nova-priority'
 
 _FILES = 'LICENSE MANIFEST.in README.rst pyproject.toml setup.cfg setup.py'
 _FOLDERS = ('etc', 'nova_priority', 'tests', 'tools')
+_REPORT = '/run/nested-report.json'
 
 # The shared system stays as it is: the mounts cover all that pip writes.
 _BUILD = f"""\
@@ -29,6 +32,13 @@ exec chroot "$2" env -i PATH=/usr/bin HOME=/tmp LC_ALL=C.UTF-8 sh -ec '
     rm -r nova_priority nova_priority.egg-info build
     python3 -m compileall -q tests/nested tools/cloud'
 """
+
+
+class Report(NamedTuple):
+    ran: int = 0
+    failed: Sequence[str] = ()
+    #: The reason, by test.
+    skipped: Mapping[str, str] = {}
 
 
 def install(image: nested_image.Image, machine: vm.Machine) -> None:
@@ -46,24 +56,41 @@ def install(image: nested_image.Image, machine: vm.Machine) -> None:
 
 
 def run_tests(
-    machine: vm.Machine, patterns: Sequence[str], timeout: float
-) -> bool:
-    """Return whether the tests passed. Their output goes to ours.
+    machine: vm.Machine,
+    patterns: Sequence[str],
+    timeout: float,
+    prefix: str = '',
+) -> Report:
+    """Run the tests, and print their output with a prefix to each line.
 
-    :param patterns: the tests to run, as ``unittest -k`` takes them.
+    :param patterns: run only the tests with one of these in their name.
     """
-    command = ['python', '-u', '-m', 'unittest', 'discover', '--verbose']
-    command += ['--start-directory=tests/nested', '--top-level-directory=.']
-    for pattern in patterns:
-        command += ['-k', pattern]
+    command = ['timeout', str(timeout), 'python', '-u', '-m']
+    command += ['tools.nested.inside', _REPORT, *patterns]
     script = (
         f'cd {HOME}/source && PATH={HOME}/venv/bin:/usr/sbin:/usr/bin '
         f'NOVA_PRIORITY_NESTED=1 {shlex.join(command)} 2>&1'
     )
-    done = subprocess.run(
-        machine.ssh(script), stdin=subprocess.DEVNULL, timeout=timeout
-    )
-    return done.returncode == 0
+    with subprocess.Popen(
+        machine.ssh(script),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        errors='replace',
+    ) as process:
+        # A VM that hangs would never end the connection.
+        watchdog = threading.Timer(timeout + 60, process.kill)
+        watchdog.start()
+        try:
+            for line in process.stdout or ():
+                print(prefix + line, end='', flush=True)
+            process.wait()
+        finally:
+            watchdog.cancel()
+            process.kill()
+    if process.returncode:
+        raise SystemExit('The tests ran out of time, or lost their VM.')
+    text = machine.run(f'cat {_REPORT}', check=True).stdout
+    return Report(**json.loads(text))
 
 
 def _copy_source(target: pathlib.Path) -> None:

@@ -22,9 +22,17 @@ CGROUPS = {
 _KERNEL_ARGUMENTS = (
     'root=/dev/vda rw console=ttyS0 quiet panic=-1 mitigations=off '
     'net.ifnames=0 '
+    # These only cost an emulator time.
+    'cryptomgr.notests init_on_alloc=0 norandmaps nokaslr '
     # An emulated CPU may stand still for long.
     'nowatchdog rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable '
     'systemd.default_timeout_start_sec=600'
+)
+# QEMU emulates only AMD's virtualization. Linux 6.1 sees the SMT siblings of
+# an AMD CPU only with topoext, which QEMU has to be forced to show.
+_CPU = (
+    'Nehalem,vendor=AuthenticAMD,family=23,svm=on,npt=on,topoext=on,'
+    'x-force-features=on'
 )
 _BOOT_SECONDS = 1200
 
@@ -54,11 +62,12 @@ class Host(NamedTuple):
     kernel: str = '6.1'
     cgroups: str = 'v2'
     cpus: int = 14
-    #: Emulate a CPU that can run KVM guests, in place of one with SMT.
-    kvm: bool = False
     #: False lets it reach our loopback, as 10.0.2.2, and whatever we can
     #: reach. That is for callers in a network namespace of their own.
     isolated: bool = True
+
+    def __str__(self) -> str:
+        return f'Linux {self.kernel}, cgroup {self.cgroups}'
 
 
 class Machine:
@@ -68,6 +77,7 @@ class Machine:
         self.folder = folder
         self.ssh_config = folder / 'ssh_config'
         self.console = folder / 'console.log'
+        self.qemu_log = folder / 'qemu.log'
 
     def ssh(self, script: str) -> List[str]:
         """Return the command that runs a shell script in the VM, as root."""
@@ -82,6 +92,18 @@ class Machine:
         return subprocess.run(
             self.ssh(script), capture_output=True, text=True, **options
         )
+
+    def describe(self) -> Host:
+        """Return the kernel and the cgroup layout that it really has."""
+        release, *mounts = self.run(
+            'uname -r; grep cgroup /proc/mounts', check=True
+        ).stdout.splitlines()
+        kinds = {line.split()[2] for line in mounts}
+        if 'cgroup' not in kinds:
+            layout = 'v2'
+        else:
+            layout = 'hybrid' if 'cgroup2' in kinds else 'v1'
+        return Host('.'.join(release.split('.')[:2]), layout)
 
     def send(self, source: pathlib.Path, target: str) -> None:
         """Replace a folder of the VM with a copy of one of ours."""
@@ -105,13 +127,18 @@ def boot(image: nested_image.Image, host: Host) -> Iterator[Machine]:
                 name=NAME, port=port, key=image.key, folder=folder
             )
         )
-        qemu = subprocess.Popen(
-            _command(image, host, port),
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-        )
+        with machine.qemu_log.open('w') as log:
+            qemu = subprocess.Popen(
+                _command(image, host, port),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stderr=log,
+            )
         try:
             _wait_until_up(machine, qemu)
+            found = machine.describe()
+            if (found.kernel, found.cgroups) != (host.kernel, host.cgroups):
+                raise SystemExit(f'The VM booted with {found}.')
             yield machine
         finally:
             qemu.kill()
@@ -125,16 +152,15 @@ def _free_port() -> int:
 
 
 def _command(image: nested_image.Image, host: Host, port: int) -> List[str]:
-    if host.kvm:
-        cpus = ['-cpu', 'max', '-smp', str(host.cpus)]
-    else:
-        # Emulated AMD CPUs, the default, show no SMT siblings.
-        cpus = ['-cpu', 'Nehalem', '-smp', f'{host.cpus},sockets=1,threads=2']
+    # With far too few cores, emulated CPUs spin while they wait for each
+    # other. On one thread they take turns.
+    threads = 'single' if host.cpus > 2 * (os.cpu_count() or 1) else 'multi'
     disk = os.fspath(image.disk).replace(',', ',,')
     restrict = 'on' if host.isolated else 'off'
     return [
         *('qemu-system-x86_64', '-nodefaults', '-no-reboot'),
-        *('-display', 'none', '-accel', 'tcg', '-m', '3G', *cpus),
+        *('-display', 'none', '-accel', f'tcg,thread={threads}', '-m', '3G'),
+        *('-cpu', _CPU, '-smp', f'{host.cpus},sockets=1,threads=2'),
         *('-kernel', str(image.boot_file('vmlinuz', host.kernel))),
         *('-initrd', str(image.boot_file('initrd.img', host.kernel))),
         *('-append', f'{_KERNEL_ARGUMENTS} {CGROUPS[host.cgroups]}'),
@@ -150,10 +176,8 @@ def _wait_until_up(machine: Machine, qemu: 'subprocess.Popen[bytes]') -> None:
     deadline = time.monotonic() + _BOOT_SECONDS
     while machine.run('true').returncode:
         if qemu.poll() is not None or time.monotonic() > deadline:
-            console = machine.console
-            said = (
-                console.read_text(errors='replace') if console.exists() else ''
-            )
+            logs = filter(os.path.exists, (machine.console, machine.qemu_log))
+            said = ''.join(log.read_text(errors='replace') for log in logs)
             raise SystemExit(f'{said}\nThe VM did not start.')
         time.sleep(2)
     machine.run('systemctl is-system-running --wait', timeout=_BOOT_SECONDS)
