@@ -196,10 +196,10 @@ def judge(
             'Run the probe when the host is less busy.',
         )
     if figures.late_beside <= yielding.MOST_LATE:
-        return base.success(seen)
-    if figures.late_beside <= figures.late_alone + yielding.MOST_LATE:
+        if figures.late_alone <= yielding.MOST_LATE_ALONE:
+            return base.success(seen)
         return base.unknown(
-            f'The high task is often late without the burner too. {seen}',
+            f'The high task is mostly late without the burner too. {seen}',
             'Run the probe when the host is less busy.',
         )
     # The row 'low partition' only warns of this, on a kernel that has no more.
@@ -216,12 +216,11 @@ def judge(
 
 def _describe(figures: yielding.Figures, cpu: int) -> str:
     return (
-        f'On CPU {cpu}, a waking high task waited '
+        f'On CPU {cpu}, a waking high task waited a median of '
         f'{figures.wait_alone * 1e3:.2f} ms alone and '
-        f'{figures.wait_beside * 1e3:.2f} ms beside a low burner, on average. '
-        f'It waited over {yielding.LATE_SECONDS * 1e3:g} ms in '
-        f'{figures.late_alone * 100:.1f} % of wake-ups alone, and in '
-        f'{figures.late_beside * 100:.1f} % of {figures.wake_ups} beside it. '
-        f'The burner got {figures.lent * 100:.0f} % of the spare time, and '
+        f'{figures.wait_beside * 1e3:.2f} ms beside a low burner. The burner '
+        f'ran {figures.burned * 1e3:.0f} ms at {figures.wake_ups} wake-ups, '
+        f'and held the task up for over {yielding.LATE_SECONDS * 1e3:g} ms at '
+        f'{figures.late_beside * 100:.0f} % of them. It got '
         f'{figures.taken * 100:.1f} % while the high task was busy.'
     )

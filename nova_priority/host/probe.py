@@ -6,6 +6,7 @@ import pathlib
 import select
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Callable, Iterator, List
 
@@ -23,7 +24,9 @@ from nova_priority.host import writer
 NAME = 'nova-priority-probe'
 LOCK = f'{daemons.RUN_DIR}/probe.lock'
 #: In each, the high task has a turn of waking and a turn of working.
-ROUNDS = 13
+ROUNDS = 7
+#: On a CPU where too few wake-ups meet the burner, waking goes on this long.
+MOST_ROUNDS = 40
 
 _WEIGHTS_UNIT = 'nova-priority-weights.service'
 _PATIENCE_SECONDS = 30
@@ -97,17 +100,29 @@ def measure(
     with contextlib.ExitStack() as stack:
         if not partitions.slices:
             stack.enter_context(_cgroups(partitions, locked))
-        burner = stack.enter_context(_task(partitions, priority.LOW, cpu))
-        high = stack.enter_context(
-            _task(partitions, priority.HIGH, cpu, burner.process.pid)
+        board = stack.enter_context(
+            tempfile.TemporaryFile(dir=str(partitions.root / daemons.RUN_DIR))
         )
-        for _ in range(ROUNDS):
+        board.truncate(probe_task.BOARD_BYTES)
+        shared = [str(cpu), f'/proc/{os.getpid()}/fd/{board.fileno()}']
+        burner = stack.enter_context(_task(partitions, priority.LOW, shared))
+        high = stack.enter_context(
+            _task(
+                partitions, priority.HIGH, [*shared, str(burner.process.pid)]
+            )
+        )
+        for number in range(MOST_ROUNDS):
             guard()
+            if number < ROUNDS:
+                found.working.extend(high.ask(probe_task.WORK))
+                guard()
+            elif (
+                yielding.summarise(found).wake_ups >= yielding.FEWEST_WAKE_UPS
+            ):
+                break
             samples = high.ask(probe_task.WAKE)
             found.alone.extend(samples[::2])
             found.beside.extend(samples[1::2])
-            guard()
-            found.working.extend(high.ask(probe_task.WORK))
         guard()
     return found
 
@@ -153,11 +168,9 @@ class _Task:
 def _task(
     partitions: host_partitions.Partitions,
     vm_class: str,
-    cpu: int,
-    *burner: int,
+    arguments: List[str],
 ) -> Iterator[_Task]:
-    command = [sys.executable, '-I', '-S', probe_task.__file__]
-    command += map(str, (cpu, *burner))
+    command = [sys.executable, '-I', '-S', probe_task.__file__, *arguments]
     if partitions.slices:
         # systemd removes a scope when its task has ended. The weight is the
         # default one, and makes it hand the controller down, as for a VM.

@@ -1,4 +1,4 @@
-"""The program of the probe's two tasks: ``probe_task.py CPU [BURNER_PID]``.
+"""The program of the probe's two tasks: ``CPU BOARD [BURNER_PID]``.
 
 A task does nothing until a byte on its input tells it to, and then only for a
 moment. It ends with its input. So it neither outlives the command that
@@ -7,41 +7,45 @@ started it, nor works on while that command is suspended.
 It runs without ``site``, and imports only the standard library.
 """
 
+import mmap
 import os
-import select
 import sys
 import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import List, Tuple
+    from typing import Any, Iterator, Tuple
+
+    #: The fields of ``yielding.Sample``.
+    Sample = Tuple[float, ...]
 
 #: Go to the CPU, and answer with an empty line.
 PIN = b'p'
-#: Sleep and wake, with and without the burner. The answer is a line of
-#: samples, which are alone and beside the burner in turn.
+#: Sleep and wake. The answer is a line of samples, which are alone and beside
+#: the burner in turn.
 WAKE = b'w'
 #: Work without a pause beside the burner, and answer with one sample.
 WORK = b'k'
-# The high task gives these two to the burner.
+# The high task gives this one to the burner.
 _BURN = b'b'
-_REST = b'r'
 
-_WAKE_SECONDS = 0.1
-_WORK_SECONDS = 0.05
-_LONGEST_BURN_SECONDS = 1.0
-# A kernel that lets the burner finish its time slice shows that only if the
-# sleep is shorter than the slice. The lengths vary, to stay out of step with
-# the kernel's tick.
-_SLEEP_SECONDS = (0.0003, 0.0007, 0.0004, 0.0009, 0.0005)
-# Long enough for the burner to see that it should rest.
-_SETTLE_SECONDS = 0.001
+#: The board is a file that both tasks map. It holds three times.
+BOARD_BYTES = 3 * 8
+_BURN_FROM, _BURN_UNTIL, _LAST_BURNED = range(3)
 
-
-def _spin(seconds: float) -> None:
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        pass
+_WAKE_UPS = 50
+_REST_SECONDS = 0.001
+# How long before the high task the burner wakes. It must be well within its
+# time slice by then. A slow CPU needs more than the least to get it going.
+_LEAST_HEAD_START, _MOST_HEAD_START = 0.0004, 0.0015
+_HEAD_START_STEP = 0.0001
+# The longest that a turn of waking lasts, and that the burner runs unasked.
+_MOMENT_SECONDS = 0.5
+# Work is counted in steps, which still last several ticks if the CPU is an
+# emulated one that often stands still.
+_STEP_SECONDS = 0.002
+_WARM_UP_STEPS = 20
+_WORK_STEPS = 50
 
 
 def _stay_on(cpu: int) -> None:
@@ -50,88 +54,122 @@ def _stay_on(cpu: int) -> None:
         sys.exit(f'it was moved off CPU {cpu}')
 
 
-def _burn(cpu: int) -> None:
-    end = time.monotonic() + _LONGEST_BURN_SECONDS
-    while time.monotonic() < end and not select.select([0], [], [], 0)[0]:
+def _sleep_until(moment: float) -> None:
+    time.sleep(max(moment - time.monotonic(), 0))
+
+
+def _burn(cpu: int, board: 'Any') -> None:
+    _sleep_until(board[_BURN_FROM])
+    while True:
         _stay_on(cpu)
-        _spin(0.0002)
+        now = time.monotonic()
+        if not board[_BURN_FROM] <= now < board[_BURN_UNTIL]:
+            return
+        board[_LAST_BURNED] = now
 
 
-class _Meter:
-    """Takes samples: what happened since the last one, in seconds."""
+class _High:
+    def __init__(self, cpu: int, board: 'Any', burner: str) -> None:
+        self._cpu = cpu
+        self._board = board
+        self._head_start = _LEAST_HEAD_START
+        self._burner = os.open(f'/proc/{burner}/fd/0', os.O_WRONLY)
+        self._schedstats = [
+            os.open(f'/proc/{pid}/schedstat', os.O_RDONLY)
+            for pid in ('self', burner)
+        ]
 
-    def __init__(self, burner: str) -> None:
-        self._own = os.open('/proc/self/schedstat', os.O_RDONLY)
-        self._burner = os.open(f'/proc/{burner}/schedstat', os.O_RDONLY)
-        self._last = self._read()
+    def wake(self) -> 'Iterator[Sample]':
+        """Wake alone, and then just after the burner has woken.
 
-    def _read(self) -> 'Tuple[float, ...]':
-        # The burner is not running while we are, so its figure is exact.
-        return (
-            time.monotonic(),
-            time.process_time(),
-            int(os.pread(self._own, 64, 0).split()[1]) / 1e9,
-            int(os.pread(self._burner, 64, 0).split()[0]) / 1e9,
+        That is the worst case. EEVDF pays a task back for a wait, by letting
+        it in at once until the CPU is next empty. So a steady burner would
+        hide all waits but the first.
+        """
+        end = time.monotonic() + _MOMENT_SECONDS
+        for _ in range(_WAKE_UPS):
+            _stay_on(self._cpu)
+            before = self._times()
+            time.sleep(_REST_SECONDS)
+            yield self._sample(before)
+
+            start = time.monotonic() + _REST_SECONDS
+            self._start_burner(start)
+            before = self._times()
+            _sleep_until(start + self._head_start)
+            yield self._sample(before, start)
+            self._adjust_head_start(self._board[_LAST_BURNED] >= start)
+            if time.monotonic() > end:
+                return
+
+    def work(self) -> 'Iterator[Sample]':
+        self._start_burner(time.monotonic())
+        # Even an idle task gets one time slice when it arrives.
+        self._spin(_WARM_UP_STEPS)
+        before = self._times()
+        self._spin(_WORK_STEPS)
+        yield self._sample(before)
+
+    def _adjust_head_start(self, was_enough: bool) -> None:
+        wanted = self._head_start + _HEAD_START_STEP * (
+            -1 if was_enough else 3
+        )
+        self._head_start = min(
+            max(wanted, _LEAST_HEAD_START), _MOST_HEAD_START
         )
 
-    def sample(self) -> 'List[float]':
-        before, self._last = self._last, self._read()
-        return [new - old for new, old in zip(self._last, before)]
+    def _start_burner(self, start: float) -> None:
+        self._board[_BURN_FROM] = start
+        self._board[_BURN_UNTIL] = start + _MOMENT_SECONDS
+        os.write(self._burner, _BURN)
 
-    def sleep(self, seconds: float) -> 'List[float]':
-        self.sample()
-        time.sleep(seconds)
-        return self.sample()
+    def _spin(self, steps: int) -> None:
+        for _ in range(steps):
+            _stay_on(self._cpu)
+            end = time.monotonic() + _STEP_SECONDS
+            self._board[_BURN_UNTIL] = end + _MOMENT_SECONDS
+            while time.monotonic() < end:
+                pass
 
+    def _times(self) -> 'Tuple[float, ...]':
+        """Return our run, wait and turns on the CPU, and the burner's run."""
+        ours, its = (os.pread(fd, 64, 0).split() for fd in self._schedstats)
+        run, wait, turns = map(int, ours)
+        return run / 1e9, wait / 1e9, turns, int(its[0]) / 1e9
 
-def _wake(cpu: int, meter: _Meter, burner: int) -> 'List[List[float]]':
-    """Wake alone and beside the burner in turn.
-
-    EEVDF pays a task back for a wait, by letting it in at once for seconds
-    afterwards. Waking on an empty CPU clears that credit, so the burner rests
-    before each sample. A steady burner would hide all waits but the first.
-    """
-    samples: 'List[List[float]]' = []
-    end = time.monotonic() + _WAKE_SECONDS
-    while time.monotonic() < end:
-        _stay_on(cpu)
-        seconds = _SLEEP_SECONDS[len(samples) % len(_SLEEP_SECONDS)]
-        time.sleep(_SETTLE_SECONDS)
-        samples.append(meter.sleep(seconds))
-        os.write(burner, _BURN)
-        samples.append(meter.sleep(seconds))
-        os.write(burner, _REST)
-    return samples
-
-
-def _work(cpu: int, meter: _Meter, burner: int) -> 'List[List[float]]':
-    os.write(burner, _BURN)
-    meter.sample()
-    end = time.monotonic() + _WORK_SECONDS
-    while time.monotonic() < end:
-        _stay_on(cpu)
-        _spin(0.002)
-    sample = meter.sample()
-    os.write(burner, _REST)
-    return [sample]
+    def _sample(
+        self, before: 'Tuple[float, ...]', start: float = float('inf')
+    ) -> 'Sample':
+        """End the burn that began at ``start``, and say what happened."""
+        self._board[_BURN_UNTIL] = 0.0
+        after = self._times()
+        now, burned = time.monotonic(), self._board[_LAST_BURNED]
+        run, wait, turns, burner = (
+            new - old for new, old in zip(after, before)
+        )
+        # Interrupts, other tasks and a hypervisor under us add to the wait
+        # too. The burner is to blame only if it went on after we woke.
+        overrun = max(burned - (now - wait), 0)
+        # With a second turn, part of the wait came before the sleep or after.
+        met = burned >= start and turns == 1
+        return run, wait, burner, float(met), overrun
 
 
-def main(cpu: int, burner_pid: str = '') -> None:
-    if burner_pid:
-        meter = _Meter(burner_pid)
-        burner = os.open(f'/proc/{burner_pid}/fd/0', os.O_WRONLY)
+def main(cpu: int, board_path: str, burner: str = '') -> None:
+    with open(board_path, 'r+b') as file:
+        board = memoryview(mmap.mmap(file.fileno(), 0)).cast('d')
+    high = _High(cpu, board, burner) if burner else None
     for command in iter(lambda: os.read(0, 1), b''):
         if command == PIN:
             # A vCPU has the usual policy, whatever the operator's shell has.
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
             os.sched_setaffinity(0, {cpu})
             print(flush=True)
-        elif command == _BURN:
-            _burn(cpu)
-        elif command in (WAKE, WORK):
-            turn = _wake if command == WAKE else _work
-            samples = turn(cpu, meter, burner)
+        elif high:
+            samples = list(high.wake() if command == WAKE else high.work())
             print(*(','.join(map(str, each)) for each in samples), flush=True)
+        else:
+            _burn(cpu, board)
 
 
 if __name__ == '__main__':
