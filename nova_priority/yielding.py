@@ -6,13 +6,13 @@ from typing import List, NamedTuple, Sequence
 #: A wake-up that waits longer than this is late. Time slices are longer.
 LATE_SECONDS = 0.0005
 #: The share of wake-ups that the burner may make late.
-MOST_LATE = 0.2
+MOST_LATE = 0.05
 #: The share of a busy high task's CPU that the burner may take.
 MOST_TAKEN = 0.05
 #: With more wake-ups than this late without the burner, the CPU is too noisy.
 MOST_LATE_ALONE = 0.5
 #: With fewer wake-ups beside the burner than this, chance would decide.
-FEWEST_WAKE_UPS = 30
+FEWEST_WAKE_UPS = 60
 
 
 class Sample(NamedTuple):
