@@ -14,6 +14,7 @@ _DOMAIN = """\
   <vcpu cpuset='{cpus}'>1</vcpu>
   <resource><partition>{partition}</partition></resource>
   <os><type arch='x86_64' machine='pc'>hvm</type></os>
+  <seclabel type='none' model='apparmor'/>
   <devices><controller type='usb' model='none'/></devices>
 </domain>
 """
@@ -31,7 +32,7 @@ class PackageTest(base.TestCase):
         self.host.configure(readme.settings())
 
     def _start_vms(self):
-        """Start paused VMs without Nova, which is much quicker."""
+        """Start paused VMs. Nova, or a profile for each, would be slow."""
         for name, (partition, cpus) in _VMS.items():
             self.host.run(
                 'virsh create --paused /dev/stdin',

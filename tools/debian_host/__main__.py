@@ -1,6 +1,7 @@
 """Run tests/hosts against a fresh Debian host with Debian's own Nova."""
 
 import argparse
+import contextlib
 import os
 import pathlib
 import shutil
@@ -72,7 +73,9 @@ def main() -> int:
                 f'End it with: kill {os.getpid()}',
                 flush=True,
             )
-            signal.pause()
+            with contextlib.suppress(KeyboardInterrupt):
+                signal.pause()
+            return 0
         return _test(folder, arguments.patterns)
 
 
