@@ -14,6 +14,7 @@ import types
 
 import fixtures
 import libvirt
+from lxml import etree
 import testtools
 
 import nova_priority
@@ -48,6 +49,10 @@ def run(*argv, check=True):
     if check and done.returncode:
         raise AssertionError(f'{argv}: {done.stdout}{done.stderr}')
     return done.stdout.strip()
+
+
+def has_controller(name):
+    return V2 or (CGROUPS / name / 'cgroup.procs').exists()
 
 
 def weight(unit):
@@ -86,6 +91,10 @@ class _Libvirtd:
 
 class TestCase(testtools.TestCase):
     """Each test begins on a stock host, with the package alone installed."""
+
+    #: Whether each domain gets an AppArmor profile. Compiling one takes twice
+    #: as long as the rest of a start.
+    CONFINED = False
 
     def setUp(self):
         super().setUp()
@@ -147,7 +156,7 @@ class TestCase(testtools.TestCase):
                 '=nova-priority-agent', f'={BIN}/nova-priority-agent'
             ),
         )
-        run('systemctl', 'daemon-reload')
+        # systemd reads a unit that it has not loaded without a slow reload.
         self.addCleanup(run, 'systemctl', 'stop', AGENT)
         run('systemctl', 'start', AGENT)
 
@@ -174,8 +183,20 @@ class TestCase(testtools.TestCase):
         console = self.directory / f'{name}.console'
         xml = guest.domain_xml(name, disk, console, partition, **kwargs)
         flags = 0 if busy else libvirt.VIR_DOMAIN_START_PAUSED
-        self.daemon.connection.defineXML(xml).createWithFlags(flags)
+        self.define(etree.XML(xml)).createWithFlags(flags)
         return guest.Guest(self.daemon, name)
+
+    def define(self, root):
+        """Define a domain from its ``<domain>`` element."""
+        if not self.CONFINED:
+            etree.SubElement(root, 'seclabel', type='none', model='apparmor')
+        xml = etree.tostring(root, encoding='unicode')
+        return self.daemon.connection.defineXML(xml)
+
+    def require_controller(self, name):
+        """Skip the test if the kernel was built without a v1 controller."""
+        if not has_controller(name):
+            self.skipTest(f'This kernel has no {name} controller in cgroup v1')
 
     def assertBecomes(self, expected, read):
         try:

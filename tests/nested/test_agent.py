@@ -36,7 +36,9 @@ def metric(name):
 
 
 def ask(command):
-    return json.loads(base.run(base.BIN / 'nova-priority', command, '-fjson'))
+    return json.loads(
+        base.run(base.BIN / 'nova-priority', command, '-fjson', check=False)
+    )
 
 
 def unit_property(name):

@@ -10,6 +10,7 @@ import re
 import time
 
 import libvirt
+from lxml import etree
 
 from nova_priority import domain
 from nova_priority.agent import status
@@ -89,11 +90,12 @@ class DiskTest(base.TestCase):
         self.start_agent()
         console = self.directory / 'console'
         xml = guest.domain_xml('low', self.volume, console, base.LOW)
-        self.daemon.connection.defineXML(
-            xml.replace('<source file', '<source dev').replace(
-                '<disk type="file"', '<disk type="block"'
-            )
-        ).createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+        xml = xml.replace('<source file', '<source dev').replace(
+            '<disk type="file"', '<disk type="block"'
+        )
+        self.define(etree.XML(xml)).createWithFlags(
+            libvirt.VIR_DOMAIN_START_PAUSED
+        )
         waiting.until(lambda: limits(self.device), 'the limits')
         self.assertEqual(1, test_agent.metric('low_disks'))
         self.assertEqual([], status.read().resources['disk'].missing)

@@ -43,9 +43,7 @@ class MemoryTest(base.TestCase):
         root.find('memory').text = str(mebibytes)
         backing = etree.SubElement(root, 'memoryBacking')
         etree.SubElement(backing, 'allocation', mode='immediate')
-        self.daemon.connection.defineXML(
-            etree.tostring(root, encoding='unicode')
-        ).createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+        self.define(root).createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
         return guest.Guest(self.daemon, name).pid
 
     def add_swap(self):

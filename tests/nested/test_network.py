@@ -1,6 +1,7 @@
 """The network policy beside the limits of Open vSwitch and of libvirt."""
 
 import libvirt
+from lxml import etree
 
 from tests import shaping
 from tests.nested import base
@@ -95,7 +96,7 @@ class LibvirtLimitTest(base.TestCase):
           <source bridge="br0"/><target dev="port"/>
           <model type="virtio"/><rom enabled="no"/>
         </interface></devices>"""
-        low = self.daemon.connection.defineXML(xml.replace('</devices>', port))
+        low = self.define(etree.XML(xml.replace('</devices>', port)))
         low.createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
 
         def filters():

@@ -35,6 +35,10 @@ _CPU = (
     'x-force-features=on'
 )
 _BOOT_SECONDS = 1200
+# libvirtd would take minutes to probe those of other architectures.
+_DROP_EMULATORS = (
+    "find /usr/bin -name 'qemu-system-*' ! -name '*-x86_64' -delete"
+)
 
 #: The VM's name in its ssh configuration.
 NAME = 'nested'
@@ -139,6 +143,7 @@ def boot(image: nested_image.Image, host: Host) -> Iterator[Machine]:
             found = machine.describe()
             if (found.kernel, found.cgroups) != (host.kernel, host.cgroups):
                 raise SystemExit(f'The VM booted with {found}.')
+            machine.run(_DROP_EMULATORS, check=True)
             yield machine
         finally:
             qemu.kill()

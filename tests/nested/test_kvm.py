@@ -1,0 +1,244 @@
+"""KVM guests with vhost-net, and every thread that works for them.
+
+The tests know a VM's kernel threads by their birth, not by their names: they
+are those that appear while it starts.
+"""
+
+import contextlib
+import ctypes
+import os
+import pathlib
+import subprocess
+
+import libvirt
+from lxml import etree
+
+from nova_priority.agent import status
+from nova_priority.host import strays
+from nova_priority.host import writer
+from tests.nested import base
+from tests.nested import test_agent
+from tools.cloud import guest
+from tools.cloud import waiting
+
+PROC = pathlib.Path('/proc')
+KERNEL = tuple(map(int, os.uname().release.split('.')[:2]))
+PIDFD_GETFD = 438
+PORT = """<interface type="ethernet">
+  <mac address="52:54:00:00:{:02x}:{:02x}"/>
+  <model type="virtio"/><driver name="vhost"/><rom enabled="no"/>
+</interface>"""
+
+
+def kernel_threads():
+    """Return the names of all but the shared workers, by id."""
+    children = (PROC / '2/task/2/children').read_text().split()
+    found = {}
+    for pid in children:
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            name = (PROC / pid / 'comm').read_text().strip()
+            if not name.startswith(('kworker/', 'kthreadd')):
+                found[int(pid)] = name
+    return found
+
+
+def places(tid):
+    """Return a thread's cgroups, under the controllers of CPU time."""
+    wanted = {''} if base.V2 else {'cpu', 'cpuacct', 'cpuset'}
+    lines = (PROC / f'{tid}/cgroup').read_text().splitlines()
+    rows = (line.split(':', 2) for line in lines)
+    return {path for _, names, path in rows if wanted & {*names.split(',')}}
+
+
+def move_out(tid):
+    (base.CPU / 'cgroup.procs').write_text(str(tid))
+
+
+def running_vms():
+    """Return what ``check`` says of them."""
+    rows = test_agent.ask('check')
+    return [row for row in rows if row['check'] == 'running vms']
+
+
+class KVMGuest(guest.Guest):
+    def __init__(self, daemon, name, partition):
+        super().__init__(daemon, name)
+        self.slice = f'{partition or "/machine"}.slice/'
+        self.kernel_threads = {}
+
+    @contextlib.contextmanager
+    def gaining_threads(self):
+        before = kernel_threads()
+        yield
+        self.kernel_threads.update(kernel_threads().items() - before.items())
+
+    def named(self, prefix):
+        return sorted(
+            tid
+            for tid, name in self.kernel_threads.items()
+            if name.startswith(prefix)
+        )
+
+    def own_threads(self):
+        names = {}
+        for task in (PROC / f'{self.pid}/task').iterdir():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                names[int(task.name)] = (task / 'comm').read_text().strip()
+        return names
+
+    def outside(self):
+        """Return the names of the threads that are not in its partition."""
+        found = []
+        for tid, name in {**self.own_threads(), **self.kernel_threads}.items():
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if not all(p.startswith(self.slice) for p in places(tid)):
+                    found.append(name)
+        return sorted(found)
+
+    def scopes(self):
+        pattern = f'{self.slice[1:]}machine-qemu*{self.name}.scope'
+        return [
+            *base.CGROUPS.glob(pattern),
+            *base.CGROUPS.glob(f'*/{pattern}'),
+        ]
+
+
+class KVMTest(base.TestCase):
+    def setUp(self):
+        super().setUp()
+        base.run('modprobe', '-a', 'kvm_amd', 'vhost_net', 'tun')
+        self.configure()
+
+    def boot_kvm(self, name, partition, emulator=None, **kwargs):
+        disk = self.directory / f'{name}.img'
+        disk.write_bytes(guest.image())
+        console = self.directory / f'{name}.console'
+        root = etree.XML(
+            guest.domain_xml(name, disk, console, partition, **kwargs)
+        )
+        root.set('type', 'kvm')
+        root.find('devices/disk/driver').set('io', 'io_uring')
+        number = len(self.daemon.connection.listAllDomains())
+        root.find('devices').append(etree.XML(PORT.format(number, 0)))
+        # Nova asks for these. Hot-plug needs the first.
+        root.append(etree.XML('<features><acpi/></features>'))
+        root.append(
+            etree.XML('<clock><timer name="pit" tickpolicy="delay"/></clock>')
+        )
+        if emulator:
+            root.find('cputune/emulatorpin').set('cpuset', emulator)
+        vm = KVMGuest(self.daemon, name, partition)
+        with vm.gaining_threads():
+            self.define(root).createWithFlags(libvirt.VIR_DOMAIN_START_PAUSED)
+        return vm
+
+    def test_every_thread_of_a_low_vm_comes_into_its_partition(self):
+        low = self.boot_kvm('low', base.LOW, cpuset='0-13')
+        # Some threads start only once the guest has run and read its disk.
+        with low.gaining_threads():
+            low.domain.resume()
+            low.wait_for_work()
+            low.domain.suspend()
+        (timer,) = low.named('kvm-pit/')
+        everyone = {**low.own_threads(), **low.kernel_threads}
+        print(
+            sorted(low.own_threads().values()),
+            low.kernel_threads,
+            low.outside(),
+        )
+        self.assertIn(f'vhost-{low.pid}', everyone.values())
+        self.assertIn(f'kvm-pit/{low.pid}', low.outside())
+        self.assertEqual({'/'}, places(timer))
+        (row,) = running_vms()
+        self.assertNotEqual('success', row['result'])
+        self.assertIn(f'kvm-pit/{low.pid} (process {timer})', row['details'])
+        # Any user can give a process such a name.
+        impostor = self.directory / f'vhost-{low.pid}'
+        impostor.symlink_to('/bin/sleep')
+        process = subprocess.Popen([impostor, 'infinity'], user='nobody')
+        self.addCleanup(process.wait)
+        self.addCleanup(process.kill)
+        before, count = places(process.pid), len(low.outside())
+
+        self.start_agent()
+
+        self.assertBecomes([], low.outside)
+        self.assertEqual(places(low.pid), places(timer))
+        self.assertEqual(before, places(process.pid))
+        waiting.until(test_agent.STATUS.exists, 'the status file')
+        self.assertEqual(count, test_agent.metric('stray_threads_moved_total'))
+        self.assertEqual(0, test_agent.metric('stray_threads'))
+        self.assertEqual(['success'], [row['result'] for row in running_vms()])
+
+        with low.gaining_threads():
+            low.domain.attachDevice(PORT.format(0, 1))
+        if KERNEL < (6, 4):
+            # This is where Linux before 5.16 leaves them on cgroup v2.
+            _, plugged = low.named('vhost-')
+            move_out(plugged)
+            self.assertEqual([f'vhost-{low.pid}'], low.outside())
+            with low.gaining_threads():
+                low.domain.attachDevice(PORT.format(0, 2))
+        self.assertBecomes([], low.outside)
+
+        base.run('systemctl', 'stop', base.AGENT)
+        base.run('systemctl', 'daemon-reload')
+        self.assertEqual([], low.outside())
+        self.assertNotEqual([], low.scopes())
+        low.domain.destroy()
+        self.assertBecomes([], low.scopes)
+        self.assertBecomes(False, lambda: timer in kernel_threads())
+
+    def test_timer_of_a_high_vm_never_joins_its_vcpu(self):
+        apart = self.boot_kvm(
+            'apart', base.HIGH, emulator='12-13', cpuset='2', pinned=True
+        )
+        together = self.boot_kvm(
+            'together', base.HIGH, cpuset='4', pinned=True
+        )
+        ordinary = self.boot_kvm('ordinary', None, cpuset='12-13')
+        (timer,) = apart.named('kvm-pit/')
+        self.assertEqual(test_agent.ALL_CPUS, os.sched_getaffinity(timer))
+
+        self.start_agent()
+
+        self.assertBecomes([], apart.outside)
+        self.assertEqual({12, 13}, os.sched_getaffinity(timer))
+        waiting.until(test_agent.STATUS.exists, 'the status file')
+        self.assertEqual(0, test_agent.metric('stray_threads'))
+        for vm in (together, ordinary):
+            self.assertEqual([{'/'}], [*map(places, vm.named('kvm-pit/'))])
+
+    def test_timer_that_outlives_its_vm_leaves_the_scope(self):
+        low = self.boot_kvm('low', base.LOW, cpuset='0-13')
+        (timer,) = low.named('kvm-pit/')
+        state = pathlib.Path('/run/libvirt/qemu/low.xml')
+        strays.bring_in_all(
+            state, pathlib.Path('/'), writer.Writer(strict=True)
+        )
+        self.assertEqual(places(low.pid), places(timer))
+        self.start_agent()
+        waiting.until(status.read, 'the first cycle')
+
+        with self.holding_open(low):
+            low.domain.destroy()
+            self.assertBecomes({'/'}, lambda: places(timer))
+            self.assertBecomes([], low.scopes)
+        self.assertBecomes(False, lambda: timer in kernel_threads())
+
+    @contextlib.contextmanager
+    def holding_open(self, vm):
+        """Keep the kernel's side of a VM alive, as a debugger may."""
+        (number,) = (
+            int(file.name)
+            for file in (PROC / f'{vm.pid}/fd').iterdir()
+            if os.readlink(file) == 'anon_inode:kvm-vm'
+        )
+        with open(os.pidfd_open(vm.pid)) as process:
+            copy = ctypes.CDLL(None).syscall(
+                PIDFD_GETFD, process.fileno(), number, 0
+            )
+        try:
+            yield
+        finally:
+            os.close(copy)
