@@ -38,12 +38,6 @@ _CONTROLLER_SETTINGS = """
 [filter_scheduler]
 enabled_filters = ComputeFilter,NUMATopologyFilter
 """
-# apt would read the lists of a mirror that it cannot reach, and libvirtd would
-# probe 30 emulators.
-_SPEED_UP = """
-rm -f /var/lib/apt/lists/*_*
-find /usr/bin -name 'qemu-system-*' ! -name '*-x86_64' -delete
-"""
 _WRITE_GUEST = (
     'import sys; from tools.cloud import guest; '
     'open(sys.argv[1], "wb").write(guest.image(busy=False))'
@@ -92,7 +86,8 @@ def running(image: nested_image.Image) -> Iterator[pathlib.Path]:
         box.run('dpkg', '--install', shutil.copy(deb, box.directory))
         control = pool.submit(_start_controller, box)
         with box.network(), vm.boot(image, vm.Host(isolated=False)) as machine:
-            machine.run(_SPEED_UP, check=True)
+            # It can reach no mirror, and apt would be slow to read these.
+            machine.run('rm -f /var/lib/apt/lists/*_*', check=True)
             description = _describe(control.result(), machine)._asdict()
             (box.directory / _DESCRIPTION).write_text(json.dumps(description))
             yield box.directory
