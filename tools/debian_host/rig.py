@@ -1,5 +1,6 @@
 """The controller and the compute host, in a network of their own."""
 
+import concurrent.futures
 import contextlib
 import json
 import pathlib
@@ -79,14 +80,16 @@ def running(image: nested_image.Image) -> Iterator[pathlib.Path]:
     deb = package('python3-nova-priority')
     layer = system.ensure_layer(image)
     print('Starting the controller and the compute host.', flush=True)
-    with system.System('controller') as box:
+    box = system.System('controller')
+    with box, concurrent.futures.ThreadPoolExecutor() as pool:
         box.enter(layer, image.tree)
         box.run('dpkg', '--install', shutil.copy(deb, box.directory))
-        control = _start_controller(box)
+        control = pool.submit(_start_controller, box)
         with box.network(), vm.boot(image, vm.Host(isolated=False)) as machine:
-            _wait_for_controller(control)
-            description = json.dumps(_describe(control, machine)._asdict())
-            (box.directory / _DESCRIPTION).write_text(description)
+            # It can reach no mirror, and apt would be slow to read these.
+            machine.run('rm -f /var/lib/apt/lists/*_*', check=True)
+            description = _describe(control.result(), machine)._asdict()
+            (box.directory / _DESCRIPTION).write_text(json.dumps(description))
             yield box.directory
 
 
@@ -108,18 +111,15 @@ def _start_controller(box: system.System) -> controller.Controller:
     control.create_nova_databases()
     control.wait_for_dependencies()
     control.start_nova()
-    return control
-
-
-def _wait_for_controller(control: controller.Controller) -> None:
     control.wait_for_nova()
-    disk = control.sandbox.directory / 'guest.img'
+    disk = box.directory / 'guest.img'
     # Only Debian's Python has the libvirt module that tools.cloud imports.
-    control.sandbox.run(
+    box.run(
         *('python3', '-B', '-c', _WRITE_GUEST, disk),
         env={'PYTHONPATH': str(sandbox.REPOSITORY)},
     )
     control.api.create_image(IMAGE, disk.read_bytes())
+    return control
 
 
 def _describe(control: controller.Controller, machine: vm.Machine) -> Rig:
