@@ -8,7 +8,7 @@ from nova_priority import priority
 from nova_priority import yielding
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
-from nova_priority.checks import protection as protection_checks
+from nova_priority.checks import hook
 from nova_priority.host import cgroups
 from nova_priority.host import enforcers
 from nova_priority.host import lease
@@ -157,25 +157,29 @@ def _require_normal_service(
 def _make_partitions(site: base.CheckContext, host: snapshot.Snapshot) -> str:
     """Do what the start of the first priority VM would, and say so."""
     partitions = host.partitions
-    has_hook = enforcers.hook_scripts(site.root) and all(
-        each.result in (base.SUCCESS, base.UNKNOWN)
-        for each in protection_checks.hook(site, host)
-    )
     if partitions.slices and enforcers.has_slice_units(site.root):
         host_probe.start_slices(partitions)
         maker = 'their slice units'
-    elif has_hook:
+    elif _hook_works(site, host):
         protection.apply(partitions, writer.Writer(strict=True), starting=True)
         maker = 'the hook'
     else:
         raise _CannotTell(
-            'the partitions do not exist, and neither slice units nor a '
-            'working hook would protect them when a VM starts',
+            'the partitions do not exist, and there are no slice units to '
+            'make them, nor a hook that was seen to work',
             "See the rows 'hook' and 'low partition'.",
         )
     return (
         f'The probe made the partitions, as {maker} would for the first '
         'priority VM. They stay.'
+    )
+
+
+def _hook_works(site: base.CheckContext, host: snapshot.Snapshot) -> bool:
+    # Of a hook that is installed, the check warns only after it has worked.
+    return bool(enforcers.hook_scripts(site.root)) and all(
+        each.result in (base.SUCCESS, base.WARNING)
+        for each in hook.hook(site, host)
     )
 
 

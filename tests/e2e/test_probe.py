@@ -1,6 +1,6 @@
 """``check --probe`` on this machine's kernel, in plain cgroups.
 
-The VMs are stand-ins: a state file and a process.
+The VM that arrives is a stand-in: a state file and a process.
 """
 
 import json
@@ -8,10 +8,12 @@ import os
 import re
 import signal
 
+from nova_priority.host import hook_records
 from nova_priority.host import probe
 from tests.e2e import base
 from tools.bench import standins
 from tools.cloud import agent
+from tools.cloud import libvirtd
 from tools.cloud import machine
 from tools.cloud import waiting
 
@@ -32,12 +34,6 @@ class TestProbe(base.TestCase):
         self.command.append(self.agent.config_file)
         self.check = [*self.command, 'check', '--probe', '-f', 'json']
         self.low = self.box.cgroups.root('cpu') / 'low_prio_machine.partition'
-        hooks = self.box.directory / 'etc/libvirt'
-        hooks.mkdir(parents=True, exist_ok=True)
-        self.box.bind(hooks, '/etc/libvirt')
-
-    def install(self):
-        self.box.run(*self.command, 'install', '--root', self.box.directory)
 
     def probe(self):
         done = self.box.run(*self.check, check=False)
@@ -63,7 +59,10 @@ class TestProbe(base.TestCase):
 
     def start(self):
         """Start a probe, and suspend it once it has both of its tasks."""
-        self.agent.run('--once')
+        for name in ('low', 'high'):
+            (self.low.parent / f'{name}_prio_machine.partition').mkdir(
+                exist_ok=True
+            )
         process = self.box.spawn('probe', *self.check)
         process.wait_until(lambda: len(self.tasks()) == 2, 'the two tasks')
         process.send_signal(signal.SIGSTOP)
@@ -75,12 +74,17 @@ class TestProbe(base.TestCase):
         self.assertEqual([], self.groups())
         return json.loads(process.log.read_text())
 
-    def test_nothing_then_protected_then_unprotected(self):
-        _, rows = self.probe()
-        self.assert_row(rows, 'unknown', 'the partitions do not exist')
+    def test_protected_then_unprotected(self):
+        daemon = libvirtd.Libvirtd(self.box)
+        self.box.run(*self.command, 'install', '--root', self.box.directory)
+        self.box.bind(self.box.directory / 'etc/default', '/etc/default')
+        daemon.start()
+        waiting.until(
+            self.box.path(f'/{hook_records.FOLDER}/self-test.ok').exists,
+            "the hook's self-test",
+        )
         self.assertFalse(self.low.exists())
 
-        self.install()
         _, rows = self.probe()
         self.assert_row(rows, 'success', 'made the partitions, as the hook')
         self.assertIn(f'On CPU {self.cpu},', rows[0]['details'])

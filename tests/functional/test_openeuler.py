@@ -71,9 +71,7 @@ class TestSteps(base.CloudTestCase):
         return set(re.findall(r'(?m)^[<>] (\S+)', done.stdout))
 
     def test_the_steps(self):
-        record, stamp, drop = re.findall(
-            r'code-block:: sql\s+([^;]+);', self.page
-        )
+        record, stamp = re.findall(r'code-block:: sql\s+([^;]+);', self.page)
         with self.stock_api():
             ordinary, by_flavor = self.boot(), self.boot(base.HIGH)
             by_hint = self.boot(hint='low')
@@ -110,9 +108,9 @@ class TestSteps(base.CloudTestCase):
         command.run('server', 'set', resized, '--priority', 'low')
         self.assertEqual(set(), self.changed())
 
-        self.assertRaises(KeyError, self.archive)
-        self.sql(drop)
-        self.assertEqual(1, self.archive()['instances'])
+        # The shadow table lacks the column.
+        archived = test_command_server.db.archive_deleted_rows(max_rows=1000)
+        self.assertEqual(1, archived[0]['instances'])
 
         for server in (by_hint, resized):
             self.hard_reboot(server)
@@ -120,6 +118,3 @@ class TestSteps(base.CloudTestCase):
             self.assert_floats(server, base.LOW_PARTITION, '0-13')
         self.assert_pinned(by_flavor, base.HIGH_PARTITION, '0-11')
         self.assert_floats(ordinary, None, '12-13')
-
-    def archive(self):
-        return test_command_server.db.archive_deleted_rows(max_rows=1000)[0]

@@ -1,15 +1,18 @@
 """``check --probe`` under systemd, with real libvirt and SMT."""
 
 import contextlib
-import json
-import os
 import pathlib
 import signal
 import subprocess
 
+from nova_priority import conf
+from nova_priority.checks import base as checks
+from nova_priority.checks import probe as probe_check
+from nova_priority.host import cgroups
 from nova_priority.host import probe
 from nova_priority.host import topology
 from tests.nested import base
+from tests.nested import test_libvirt_hosts
 from tools.cloud import waiting
 
 FEATURES = pathlib.Path('/sys/kernel/debug/sched/features')
@@ -20,7 +23,7 @@ def scopes():
     return base.run('systemctl', 'list-units', '--no-legend', f'{probe.NAME}*')
 
 
-class ProbeTest(base.TestCase):
+class ProbeTest(test_libvirt_hosts.TestCase):
     def setUp(self):
         super().setUp()
         # One core is dedicated, and the rest is shared.
@@ -33,10 +36,12 @@ class ProbeTest(base.TestCase):
         )
 
     def assert_probe(self, result, words):
-        row = json.loads(base.run(*CHECK, check=False))[0]
-        print(row['details'])
-        self.assertEqual(('probe', result), (row['check'], row['result']), row)
-        self.assertIn(words, row['details'])
+        (found,) = probe_check.probe(
+            checks.CheckContext(conf.load(), cgroups.ROOT)
+        )
+        print(found.details)
+        self.assertEqual(result, found.result, found)
+        self.assertIn(words, found.details)
         self.assertBecomes('', scopes)
 
     def test_slice_units_then_a_late_kernel_then_no_protection(self):
@@ -64,7 +69,10 @@ class ProbeTest(base.TestCase):
             FEATURES.write_text('WAKEUP_PREEMPTION')
 
     def test_the_hook_alone_then_vms(self):
-        self.install_hook()
+        self.install()
+        self.assert_probe('unknown', 'nor a hook that was seen to work')
+        base.run('systemctl', 'reload', 'libvirtd')
+        self.wait_for_self_test()
         self.assert_probe('success', 'as the hook would')
         self.boot('low', base.LOW, cpuset=f'0-{self.last}')
         self.assert_probe('success', f'On CPU {self.last},')
@@ -79,7 +87,7 @@ class ProbeTest(base.TestCase):
                     lambda: len(list(base.CPU.glob(f'*/{probe.NAME}*'))) == 2,
                     'the two scopes',
                 )
-                os.kill(process.pid, signal.SIGSTOP)
+                process.send_signal(signal.SIGSTOP)
                 self.boot('low', base.LOW, cpuset=f'0-{self.last}')
                 self.assertEqual(2, len(scopes().splitlines()))
             finally:

@@ -161,12 +161,9 @@ class ChoiceTest(testtools.TestCase):
         self.euid.return_value = 1000
         self.assert_refuses('needs root')
 
-    def test_it_does_not_stand_in_for_a_hook_that_cannot_run(self):
+    def test_it_does_not_stand_in_for_a_hook_that_never_ran(self):
         low = self.host.top / 'low_prio_machine.partition'
         low.rename(self.host.top / 'other')
-        self.host.put(
-            'etc/libvirt/hooks/qemu',
-            'HOOK=/gone/nova-priority-hook\ncommand -v "$HOOK"',
-        ).chmod(0o755)
-        self.assert_refuses('nor a working hook')
+        self.host.put('etc/libvirt/hooks/qemu', 'nova-priority').chmod(0o755)
+        self.assert_refuses('nor a hook that was seen to work')
         self.assertFalse(low.exists())
