@@ -93,8 +93,9 @@ class TestHost(base.TestCase):
             weights='success',
             agent='warning',
             running_vms='warning',
+            # This host runs no nova-compute.
+            overrides='unknown',
         )
-        self.assertIn('monkeypatch', found['overrides']['details'])
         self.assertIn(low.domain.UUIDString(), found['running vms']['details'])
 
         self.agent.start()
