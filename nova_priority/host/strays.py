@@ -129,6 +129,9 @@ def find(
     """Return the threads that should be in a VM's cgroup, and are not."""
     if not (vm.kernel_threads and takes_strays(vm)):
         return []
+    if vm.priority == priority.HIGH and not _has_cpuset(vm, mounts):
+        # They would bring the high weight to any CPU, also to its vCPUs'.
+        return []
     controllers = list(_controllers(vm, mounts))
     alive, outside = [], []
     for thread in vm.kernel_threads:
@@ -197,6 +200,11 @@ def bring_in_all(
         for stray in find(vm, mounts, root):
             if stray.is_certain:
                 bring_in(stray, mounts, root, writer)
+
+
+def _has_cpuset(vm: domains.Domain, mounts: cgroups.Mounts) -> bool:
+    threads = vm.threads_path(mounts, 'cpuset')
+    return bool(threads and (threads / 'emulator/cpuset.cpus').exists())
 
 
 def _controllers(vm: domains.Domain, mounts: cgroups.Mounts) -> Iterator[str]:

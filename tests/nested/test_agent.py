@@ -6,6 +6,7 @@ import urllib.request
 
 from prometheus_client import parser
 
+from nova_priority.agent import status
 from tests.nested import base
 from tools.cloud import waiting
 
@@ -90,6 +91,7 @@ class AgentTest(base.TestCase):
         self.assertEqual(base.PROTECTED, base.weights())
 
     def test_smt_isolation_and_a_killed_agent(self):
+        self.require_controller('cpuset')
         self.configure(smt_isolation=True)
         self.start_agent()
         low = self.boot('low', base.LOW, cpuset='0-13')
@@ -134,6 +136,7 @@ class AgentTest(base.TestCase):
         self.assertEqual(base.PROTECTED, base.weights())
 
     def test_relief_lets_a_starved_vm_start(self):
+        self.require_controller('cpuset')
         self.configure(
             cpu_waterline=0, cpu_waterline_floor=0.1, relief_max_seconds=3600
         )
@@ -162,7 +165,11 @@ class AgentTest(base.TestCase):
         self.assertEqual(
             (11, 1), (forecast['lendable_cpus'], forecast['pinned_cpus'])
         )
-        self.assertEqual(0, metric('feature_missing'))
+        reports = status.read().resources.values()
+        self.assertEqual(
+            [] if base.has_controller('cpuset') else ['relief'],
+            [each.feature for report in reports for each in report.missing],
+        )
         waiting.until(
             lambda: metric('cpu_lent_dedicated_seconds_total') > 4, 'lending'
         )

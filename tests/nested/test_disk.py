@@ -38,7 +38,7 @@ class DiskTest(base.TestCase):
     def setUp(self):
         super().setUp()
         if not base.V2:
-            self.skipTest('tests/e2e covers cgroup v1')
+            self.skipTest('It needs cgroup v2. tests/e2e/test_disk.py has v1')
         image = self.directory / 'device'
         with image.open('wb') as file:
             file.truncate(64 << 20)

@@ -190,6 +190,7 @@ class KVMTest(base.TestCase):
         self.assertBecomes(False, lambda: timer in kernel_threads())
 
     def test_timer_of_a_high_vm_never_joins_its_vcpu(self):
+        self.require_controller('cpuset')
         apart = self.boot_kvm(
             'apart', base.HIGH, emulator='12-13', cpuset='2', pinned=True
         )

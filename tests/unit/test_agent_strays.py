@@ -188,6 +188,11 @@ class StraysTest(StraysTestCase):
         self.start()
         self.assertEqual(self.emulator(vm), self.where(vhost))
 
+    def test_high_vm_without_a_cpuset_is_left(self):
+        vm = self.add_high('high', APART)
+        (vm.threads / 'emulator/cpuset.cpus').unlink()
+        self.assert_left(self.add_thread(f'vhost-{vm.pid}'))
+
     def test_id_that_is_reused_before_the_move(self):
         vm = self.add_vm('low')
         timer = self.add_thread(f'kvm-pit/{vm.pid}')
