@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/.tools/pythons:$(PATH):/usr/sbin:/sbin
 TOX := .tools/venv/bin/tox
 AT_A_TIME := run-parallel --parallel-no-spinner --parallel
 
-.PHONY: unit test test-all demo bench docs generate deb rpm
+.PHONY: unit test test-all test-hosts demo bench docs generate deb rpm
 
 unit:
 	@tools/bootstrap.sh '' 3.12
@@ -20,9 +20,14 @@ test:
 	$(TOX) $(AT_A_TIME) 3
 
 test-all:
-	@tools/bootstrap.sh 'cloud test nested' 3.6 3.9 3.12
+	@tools/bootstrap.sh 'cloud test' 3.6 3.9 3.12
 	$(TOX) $(AT_A_TIME) 2 --notest -e e2e-alone,train-full
 	$(TOX) $(AT_A_TIME) 2 -m all
+
+# In nested VMs, with systemd, AppArmor, KVM and Debian's own Nova.
+test-hosts: deb
+	@tools/bootstrap.sh 'cloud hosts' 3.12
+	$(TOX) $(AT_A_TIME) 2 -m hosts
 
 demo:
 	@tools/bootstrap.sh cloud 3.9

@@ -48,11 +48,6 @@ def _parse_arguments() -> argparse.Namespace:
     )
     way = parser.add_mutually_exclusive_group()
     way.add_argument(
-        '--all',
-        action='store_true',
-        help='test each kernel with cgroup v2 and with v1, two VMs at a time',
-    )
-    way.add_argument(
         '--keep',
         action='store_true',
         help='run no tests: say how to log in, and stay until Ctrl-C or '
@@ -76,7 +71,7 @@ def _parse_arguments() -> argparse.Namespace:
         type=float,
         default=3600,
         metavar='SECONDS',
-        help='how long the tests may run on a host (default: %(default)s)',
+        help='how long the tests may run (default: %(default)s)',
     )
     return parser.parse_args()
 
@@ -98,20 +93,16 @@ def main() -> int:
         _keep(system, host)
         return 0
     patterns, timeout = arguments.patterns, arguments.timeout
-    if arguments.all:
-        summaries = hosts.test_all(system, patterns, timeout)
-    elif arguments.reuse:
+    if arguments.reuse:
         machine, began = vm.Machine(arguments.reuse), time.monotonic()
         payload.install(system, machine)
         report = payload.run_tests(machine, patterns, timeout)
         seconds = time.monotonic() - began
-        summaries = [hosts.Summary(str(machine.describe()), seconds, report)]
+        summary = hosts.Summary(str(machine.describe()), seconds, report)
     else:
-        summaries = [hosts.test(system, patterns, timeout, host)]
-    print()
-    for summary in summaries:
-        print(*summary.lines(), sep='\n')
-    return 0 if all(summary.passed for summary in summaries) else 1
+        summary = hosts.test(system, patterns, timeout, host)
+    print('', *summary.lines(), sep='\n')
+    return 0 if summary.passed else 1
 
 
 def _keep(system: image.Image, host: vm.Host) -> None:

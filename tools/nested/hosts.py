@@ -1,22 +1,12 @@
-"""Run the tests on several hosts, and sum up what happened on each."""
+"""Run the tests on a host, and sum up what happened."""
 
-import functools
-import multiprocessing
-import signal
 import subprocess
 import time
-from typing import Iterator, List, NamedTuple, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 from tools.nested import image as nested_image
 from tools.nested import payload
 from tools.nested import vm
-
-ALL = [
-    vm.Host(kernel, cgroups)
-    for cgroups in ('v2', 'v1')
-    for kernel in nested_image.KERNELS
-]
-_AT_A_TIME = 2
 
 
 class Summary(NamedTuple):
@@ -57,22 +47,8 @@ def test(
     try:
         with vm.boot(image, host) as machine:
             payload.install(image, machine)
-            report = payload.run_tests(machine, patterns, timeout, f'{host}: ')
+            report = payload.run_tests(machine, patterns, timeout)
     except (SystemExit, subprocess.SubprocessError) as error:
         print(f'{host}: {error}', flush=True)
         problem = str(error).splitlines()[-1]
     return Summary(str(host), time.monotonic() - began, report, problem)
-
-
-def test_all(
-    image: nested_image.Image, patterns: Sequence[str], timeout: float
-) -> List[Summary]:
-    # Leaving the pool sends SIGTERM. As an exception, that also ends QEMU.
-    with multiprocessing.Pool(
-        _AT_A_TIME, signal.signal, (signal.SIGTERM, signal.default_int_handler)
-    ) as pool:
-        one = functools.partial(test, image, patterns, timeout)
-        summaries = pool.map(one, ALL, chunksize=1)
-        pool.close()
-        pool.join()
-    return summaries

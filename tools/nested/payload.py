@@ -6,7 +6,6 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-import threading
 from typing import Mapping, NamedTuple, Sequence
 
 from tools.nested import image as nested_image
@@ -56,12 +55,9 @@ def install(image: nested_image.Image, machine: vm.Machine) -> None:
 
 
 def run_tests(
-    machine: vm.Machine,
-    patterns: Sequence[str],
-    timeout: float,
-    prefix: str = '',
+    machine: vm.Machine, patterns: Sequence[str], timeout: float
 ) -> Report:
-    """Run the tests, and print their output with a prefix to each line.
+    """Run the tests, and let their output through.
 
     :param patterns: run only the tests with one of these in their name.
     """
@@ -71,23 +67,10 @@ def run_tests(
         f'cd {HOME}/source && PATH={HOME}/venv/bin:/usr/sbin:/usr/bin '
         f'NOVA_PRIORITY_NESTED=1 {shlex.join(command)} 2>&1'
     )
-    with subprocess.Popen(
-        machine.ssh(script),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        errors='replace',
-    ) as process:
-        # A VM that hangs would never end the connection.
-        watchdog = threading.Timer(timeout + 60, process.kill)
-        watchdog.start()
-        try:
-            for line in process.stdout or ():
-                print(prefix + line, end='', flush=True)
-            process.wait()
-        finally:
-            watchdog.cancel()
-            process.kill()
-    if process.returncode:
+    # A VM that hangs would never end the connection.
+    if subprocess.call(
+        machine.ssh(script), stdin=subprocess.DEVNULL, timeout=timeout + 60
+    ):
         raise SystemExit('The tests ran out of time, or lost their VM.')
     text = machine.run(f'cat {_REPORT}', check=True).stdout
     return Report(**json.loads(text))
