@@ -7,11 +7,12 @@ import json
 import pathlib
 import sys
 import time
+from typing import Any
 import unittest
 
 
 class _Result(unittest.TextTestResult):
-    """It prints a whole line for each test, since two VMs share a screen."""
+    """It prints a line for each test, with its time."""
 
     def startTest(self, test: unittest.TestCase) -> None:
         super().startTest(test)
@@ -31,7 +32,8 @@ class _Result(unittest.TextTestResult):
 def main(report: str, *patterns: str) -> None:
     loader = unittest.TestLoader()
     loader.testNamePatterns = [f'*{each}*' for each in patterns] or None
-    runner = unittest.TextTestRunner(verbosity=0, resultclass=_Result)
+    lines: Any = _Result
+    runner = unittest.TextTestRunner(verbosity=0, resultclass=lines)
     result = runner.run(loader.discover('tests/nested', top_level_dir='.'))
     failed = {test.id() for test, _ in result.errors + result.failures}
     content = {
