@@ -8,6 +8,19 @@ _VENV = f'{base.SCRATCH}/venv'
 _CONFIG_FILES = (
     f'--config-file={base.NOVA_CONF} --config-file=/etc/nova/nova-compute.conf'
 )
+# A container as Docker makes one for Kolla: a scope, and a root of its own.
+_CONTAINER = f"""\
+image=$(mktemp -d -p {base.SCRATCH})
+mount -t tmpfs -o mode=755 image $image
+cd $image; mkdir upper work root
+mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work image root
+for each in dev proc run sys; do mount --rbind /$each root/$each; done
+cd root; pivot_root . mnt; umount --lazy /mnt
+cp -p {base.NOVA_CONF} /etc/nova/container.conf
+eval "$1"
+exec setpriv --reuid=nova --regid=nova --clear-groups \\
+    nova-compute --config-file /etc/nova/container.conf
+"""
 
 
 class SilentFailureTest(base.TestCase):
@@ -111,4 +124,34 @@ class SilentFailureTest(base.TestCase):
         )
         self.assertFails(
             self.host.check(), 'nova-compute', other, 'cpu_priority_mix_enable'
+        )
+
+    def _start_container(self, digit, changes):
+        scope = f'docker-{digit * 64}.scope'
+        self.addCleanup(self.host.run, f'systemctl kill -s KILL {scope}')
+        self.host.write(f'{base.SCRATCH}/container', _CONTAINER)
+        # Once stopped, it leaves the CPU to check.
+        self.host.run(
+            f'systemd-run --scope --unit={scope} unshare --mount sh -e '
+            f"{base.SCRATCH}/container '{changes}' >/dev/null 2>&1 &\n"
+            'until grep -q nova-compute /proc/$!/comm; do\n'
+            '    kill -0 $!; sleep 1\n'
+            'done; kill -STOP $!'
+        )
+        return f'container {digit * 12}'
+
+    def test_only_one_of_two_images_has_the_package(self):
+        self.host.install()
+        whole = self._start_container('a', 'true')
+        stock = self._start_container('b', f'rm -r {_PACKAGES}/nova_priority*')
+        report = self.host.check()
+        self.assertEqual(2, report.exit_code, report)
+        self.assertRegex(
+            report.details('overrides', 'failure'),
+            f'^{stock} [^.]* runs stock Nova',
+        )
+        self.assertIn(whole, report.details('overrides', 'success'), report)
+        self.assertRegex(
+            report.details('nova-compute', 'success'),
+            f'{whole} [^.]* reads /etc/nova/container.conf',
         )
