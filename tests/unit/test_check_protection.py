@@ -2,7 +2,6 @@
 
 import shutil
 
-from nova_priority.host import hook_records
 from nova_priority.host import lease
 from tests.unit import test_command_check
 
@@ -16,9 +15,6 @@ class TestProtection(test_command_check.HostTestCase):
         # These begin on a host that has seen no priority VM and no probe.
         for folder in self.host.top.glob('*machine*'):
             shutil.rmtree(str(folder))
-        self.host.put(
-            f'{hook_records.FOLDER}/self-test.ok', 'self-test\n\n0\nnova.conf'
-        )
 
     def test_before_and_after_first_use(self):
         unknown = {'low partition': 'unknown', 'weights': 'unknown'}

@@ -13,6 +13,7 @@ from nova_priority.agent import status
 from nova_priority.checks import testimony
 from nova_priority.checks import witness
 from nova_priority.host import daemons
+from nova_priority.host import hook_records
 from nova_priority.host import promise
 from nova_priority.host import protection
 from nova_priority.host import topology
@@ -58,6 +59,7 @@ class HostTestCase(testtools.TestCase):
         ).mock
         self.host.put('bin/nova-priority-hook').chmod(0o755)
         self.install()
+        self.protect()
         self.lock = self.host.hold_lock(daemons.AGENT_LOCK)
         self.publish()
 
@@ -88,6 +90,10 @@ class HostTestCase(testtools.TestCase):
     def install(self, *argv):
         where = ['--root', self.root, '--bin-dir', self.root / 'bin']
         self.assertEqual(0, command.run('install', *where, *argv).code)
+        # This stands for the reload of libvirt, which tests the hook.
+        self.host.put(
+            f'{hook_records.FOLDER}/self-test.ok', 'self-test\n\n0\nnova.conf'
+        )
 
     def protect(self):
         protection.apply(
