@@ -4,7 +4,7 @@ import os
 import shlex
 import sys
 import time
-from typing import Iterator, List, Optional, Tuple, Union
+from typing import Iterator, List, Mapping, Optional, Tuple, Union
 
 import nova_priority
 from nova_priority import autoload
@@ -14,6 +14,7 @@ from nova_priority.agent.readings import snapshot
 from nova_priority.checks import agreement
 from nova_priority.checks import base
 from nova_priority.checks import testimony
+from nova_priority.checks import witness
 from nova_priority.host import service_process
 from nova_priority.host import writer
 from nova_priority.overrides import inspection
@@ -184,6 +185,13 @@ def _overrides_of(
             f'{nova_priority.__version__}.',
             'Upgrade or remove the older copy, and restart the service.',
         )
+    folder = _changed_under(process, answer.ahead)
+    if folder:
+        return base.unknown(
+            f'{folder} changed after {_label(process)} started. If a copy of '
+            'nova-priority was removed from there, the service still runs it.',
+            'Restart the service.',
+        )
     return result
 
 
@@ -287,7 +295,11 @@ def _configuration(
             "those: 'nova-priority --config-file FILE install'.",
         )
         return
-    edited = _edited_since(site, process.started)
+    times = witness.change_times(our_conf.files_read(site.conf))
+    # A container's own copies are no guide, for it makes them as it starts.
+    if 'container' not in (process.owner or ''):
+        times.update(answer.changed)
+    edited = _changed_under(process, times)
     if edited:
         yield base.unknown(
             f'{edited} changed after {_label(process)} started, so the '
@@ -297,12 +309,8 @@ def _configuration(
         )
 
 
-def _edited_since(site: base.CheckContext, since: float) -> Optional[str]:
-    """Return a file that was checked, and has changed since then.
-
-    A container's own copies are no guide, for it makes them as it starts.
-    """
-    for path in our_conf.files_read(site.conf):
-        if os.stat(path).st_mtime > since:
-            return path
-    return None
+def _changed_under(
+    process: service_process.Process, times: Mapping[str, float]
+) -> Optional[str]:
+    """Return a path that has changed since the process started."""
+    return next((p for p in times if times[p] > process.started), None)

@@ -3,7 +3,7 @@
 import functools
 import json
 import pathlib
-from typing import NamedTuple, Optional, Sequence
+from typing import Mapping, NamedTuple, Optional, Sequence
 
 from nova_priority.checks import agreement
 from nova_priority.host import service_process
@@ -26,6 +26,10 @@ class Testimony(NamedTuple):
     values: Sequence[Optional[str]] = ()
     #: Why its configuration cannot be read.
     unreadable: Optional[str] = None
+    #: When each file and folder of its configuration last changed.
+    changed: Mapping[str, float] = {}
+    #: The same for the folders of packages that Python searches before ours.
+    ahead: Mapping[str, float] = {}
 
     @property
     def is_ironic(self) -> bool:

@@ -11,11 +11,13 @@ if __name__ == '__main__' and sys.path[0] == '':
     del sys.path[0]
 
 import argparse
+import glob
 import importlib
 import importlib.util
+import itertools
 import json
 import os
-from typing import Any, Dict, List
+from typing import Any, Dict, Iterable, List
 
 
 def overrides() -> Dict[str, Any]:
@@ -49,7 +51,25 @@ def overrides() -> Dict[str, Any]:
             os.stat(path).st_ctime for path in files if os.path.exists(path)
         ),
         'report': report,
+        'ahead': _folders_ahead(os.path.dirname(folder)),
     }
+
+
+def _folders_ahead(own: str) -> Dict[str, float]:
+    """Return when each folder changed where pip could hide the package."""
+    return change_times(
+        path
+        for path in itertools.takewhile(lambda each: each != own, sys.path)
+        # The distribution's own folders change with each of its updates.
+        if path.endswith('-packages') and not path.startswith('/usr/lib')
+    )
+
+
+def change_times(paths: Iterable[str]) -> Dict[str, float]:
+    """Return when each path that exists last changed, in Unix seconds."""
+    stats = {path: os.stat(path) for path in paths if os.path.exists(path)}
+    # A file that was moved or copied into place may keep an old mtime.
+    return {path: max(s.st_mtime, s.st_ctime) for path, s in stats.items()}
 
 
 def configuration(argv: List[str], options: List[List[str]]) -> Dict[str, Any]:
@@ -80,7 +100,14 @@ def configuration(argv: List[str], options: List[List[str]]) -> Dict[str, Any]:
     except (cfg.Error, OSError, ValueError) as error:
         return {'unreadable': str(error)}
     folders = conf.config_dirs or conf.default_config_dirs
-    return {'files': [*conf.config_file, *folders], 'values': values}
+    files = [*conf.config_file, *folders]
+    in_folders = [
+        path
+        for folder in folders
+        for path in glob.glob(f'{glob.escape(folder)}/*.conf')
+    ]
+    changed = change_times([*in_folders, *files])
+    return {'files': files, 'values': values, 'changed': changed}
 
 
 if __name__ == '__main__':

@@ -8,6 +8,7 @@ import testtools
 from nova_priority.host import service_process
 from nova_priority.host import writer
 from nova_priority.overrides import inspection
+from tests import command
 from tests.unit import test_command_check as shared
 
 ID = '0123456789ab' + 'c' * 52
@@ -150,6 +151,33 @@ class TestCompute(shared.HostTestCase):
         result = self.run_command('--config-dir', folder, 'check', '-f=json')
         self.assertEqual(1, result.code)
         self.assertIn('mix.conf changed after', result.out)
+
+    def test_file_that_was_put_back_with_its_old_time(self):
+        path = self.host.put(shared.NOVA_CONF, shared.GOOD)
+        os.utime(str(path), (0, 0))
+        for cgroup in '/system.slice/nova-compute.service', f'/docker/{ID}':
+            self.start_service(cgroup=cgroup, age=600)
+            result = command.run('--config-file', path, 'check', '-f=json')
+            self.assertEqual(1, result.code)
+            self.assertIn('nova.conf changed after', result.out)
+
+    def test_file_that_only_the_service_reads_has_changed(self):
+        other = self.host.put('more/cpu.conf', shared.GOOD)
+        later = time.time() + 600
+        os.utime(str(other), (later, later))
+        usual = self.root / shared.NOVA_CONF
+        for config in other, f'{usual} --config-dir {other.parent}':
+            self.start_service(config=config)
+            self.assert_finds({'nova-compute': 'unknown'}, 'cpu.conf changed')
+        # A container copies its files as it starts.
+        self.start_service(config=other, cgroup=f'/docker/{ID}')
+        self.assert_finds({})
+
+    def test_copy_that_may_have_been_removed_under_the_process(self):
+        self.answer['ahead'] = {'/usr/local/lib/x-packages': time.time()}
+        self.assert_finds({})
+        self.answer['ahead'] = {'/usr/local/lib/x-packages': time.time() + 600}
+        self.assert_finds({'overrides': 'unknown'}, '/usr/local/lib/x-pack')
 
     def test_strangers_and_root_are_never_run(self):
         self.start_service(cgroup='/user.slice/user-1.slice/session-1.scope')

@@ -1,5 +1,6 @@
 """What ``check`` learns from an interpreter that has real Nova."""
 
+import os
 import pathlib
 import subprocess
 import sys
@@ -22,6 +23,13 @@ class WitnessTest(testtools.TestCase):
         (folder / 'b.conf').write_text('[compute]\ncpu_shared_set = 2')
         # The service would not import this, so neither may the witness.
         (folder / 'json.py').write_text('raise SystemExit(1)')
+        # Only a copy in the first of these could have hidden ours.
+        before, after = folder / 'a-packages', folder / 'b-packages'
+        before.mkdir()
+        after.mkdir()
+        ours = pathlib.Path(nova_priority.__file__).parents[1]
+        path = os.pathsep.join(map(str, [before, ours, after]))
+        self.useFixture(fixtures.EnvironmentVariable('PYTHONPATH', path))
 
         def run(process, source, *arguments):
             """tests/e2e has the change of user, which needs root."""
@@ -42,6 +50,7 @@ class WitnessTest(testtools.TestCase):
         self.assertNotEqual([], answer.report.modes)
         self.assertEqual(nova_priority.__version__, answer.version)
         self.assertEqual(['0', '1', None], answer.values[:3])
+        self.assertEqual({str(before): before.stat().st_ctime}, answer.ahead)
         self.assertGreaterEqual(
             answer.installed,
             pathlib.Path(answer.package, 'autoload.py').stat().st_ctime,
