@@ -11,6 +11,7 @@ from typing import List, Optional
 from nova_priority import installation
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
+from nova_priority.checks import witness
 from nova_priority.host import daemons
 from nova_priority.host import domains
 from nova_priority.host import enforcers
@@ -194,6 +195,14 @@ def _works(
         return base.unknown(
             f'Its self-test has not ended. {details}', 'Check again later.'
         )
+    defaults = daemon.root() / 'etc' / installation.DEFAULTS
+    for path, changed in witness.change_times([str(defaults)]).items():
+        if changed > success.time:
+            return base.unknown(
+                f'{details} But {path} has changed since then.',
+                'To test the hook with it, '
+                f'{libvirt_daemon.reload_advice(site.root)}.',
+            )
     ours, its = (root / daemons.RUN_DIR for root in (site.root, daemon.root()))
     if not (ours.exists() and ours.samefile(its)):
         return base.warning(

@@ -100,6 +100,13 @@ class HookTest(TestCase):
         self.record('self-test.ok', 1)
         self.assert_finds('success', 'last worked at .*self-test.*last called')
 
+    def test_settings_that_changed_since_it_worked(self):
+        self.record('self-test.ok', 1)
+        self.put(f'etc/{installation.DEFAULTS}', "NOVA_PRIORITY_CONFIG='", 2)
+        self.assert_finds('unknown', 'default/nova-priority has changed')
+        self.record('self-test.ok', 3)
+        self.assert_finds('success', 'last worked')
+
     def test_daemon_that_was_not_reloaded(self):
         self.start_daemon('virtqemud', hours=-2)
         self.assert_finds('failure', 'not been reloaded.*reload virtqemud')
