@@ -1,5 +1,6 @@
 """Checks of the running VMs, which keep the XML that they started with."""
 
+import os
 from typing import List, Optional
 
 from lxml import etree
@@ -12,10 +13,15 @@ from nova_priority.agent.eviction import policy
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
 from nova_priority.host import domains
+from nova_priority.host import partitions
 from nova_priority.host import strays
 from nova_priority.host import topology
 
 _RENEW = 'Hard-reboot or move it.'
+UNLISTED_FIX = (
+    'If that VM is not just starting or stopping, correct [priority] '
+    'libvirt_state_dir.'
+)
 
 
 def _label(vm: domains.Domain) -> str:
@@ -79,9 +85,28 @@ def placement(
     if strays.are_hidden(host.domains, site.root):
         hidden = agent_strays.HIDDEN
         problems.append(base.unknown(hidden.cause, hidden.fix))
+    unseen = unlisted(host)
+    if unseen:
+        problems.append(
+            base.unknown(
+                f"libvirt's state files do not show {', '.join(unseen)}.",
+                UNLISTED_FIX,
+            )
+        )
     yield from problems or [
         base.success(f'All {len(host.domains)} match the configuration.')
     ]
+
+
+def unlisted(host: snapshot.Snapshot) -> List[str]:
+    """Return the cgroups of the VMs that are missing from the snapshot."""
+    known = {os.path.basename(vm.cgroup or '') for vm in host.domains}
+    return sorted(
+        name
+        for vm_class in partitions.CLASSES
+        for name in host.partitions.vms(vm_class)
+        if name not in known
+    )
 
 
 def _partition(

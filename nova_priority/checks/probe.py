@@ -8,11 +8,11 @@ from nova_priority import priority
 from nova_priority import yielding
 from nova_priority.agent.readings import snapshot
 from nova_priority.checks import base
+from nova_priority.checks import guests
 from nova_priority.checks import hook
 from nova_priority.host import cgroups
 from nova_priority.host import enforcers
 from nova_priority.host import lease
-from nova_priority.host import partitions as host_partitions
 from nova_priority.host import probe as host_probe
 from nova_priority.host import procfs
 from nova_priority.host import protection
@@ -144,14 +144,11 @@ def _require_normal_service(
         raise _CannotTell(
             f'the agent has suspended its protection: {relief.reason}', _LATER
         )
-    known = {os.path.basename(vm.cgroup or '') for vm in host.domains}
-    for vm_class in host_partitions.CLASSES:
-        for name in sorted(set(host.partitions.vms(vm_class)) - known):
-            raise _CannotTell(
-                f"libvirt's state files do not say which CPUs {name} uses",
-                'If that VM is not just starting or stopping, correct '
-                '[priority] libvirt_state_dir.',
-            )
+    for name in guests.unlisted(host):
+        raise _CannotTell(
+            f"libvirt's state files do not say which CPUs {name} uses",
+            guests.UNLISTED_FIX,
+        )
 
 
 def _make_partitions(site: base.CheckContext, host: snapshot.Snapshot) -> str:

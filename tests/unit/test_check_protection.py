@@ -16,6 +16,10 @@ class TestProtection(test_command_check.HostTestCase):
         for folder in self.host.top.glob('*machine*'):
             shutil.rmtree(str(folder))
 
+    def start_low_vm(self):
+        self.host.add_vm('low_prio_machine.partition')
+        self.add_vm(f'<vcpu cpuset="0-13">1</vcpu>{LOW}')
+
     def test_before_and_after_first_use(self):
         unknown = {'low partition': 'unknown', 'weights': 'unknown'}
         self.assert_finds(unknown, 'check --probe')
@@ -25,11 +29,12 @@ class TestProtection(test_command_check.HostTestCase):
         self.assertIn('has weight 400', found['weights'])
 
     def test_unprotected_fails_only_where_dedicated_cpus_are_at_stake(self):
-        self.host.add_vm('low_prio_machine.partition')
+        self.start_low_vm()
         self.protect()
         self.host.put('sys/fs/cgroup/low_prio_machine.partition/cpu.idle', 0)
 
         self.assert_finds({'low partition': 'failure'}, 'unprotected')
+        self.add_vm(f'<vcpu cpuset="12-13">1</vcpu>{LOW}')
         self.assert_finds({'low partition': 'warning'}, more=NO_MIXING)
         self.add_vm(f'<vcpu cpuset="0-13">1</vcpu>{LOW}')
         self.assert_finds(
@@ -47,19 +52,19 @@ class TestProtection(test_command_check.HostTestCase):
         )
 
     def test_relief_is_no_failure(self):
-        self.host.add_vm('low_prio_machine.partition')
+        self.start_low_vm()
         lease.grant(60, 'vm migrates', self.root)
         self.protect()
         self.assert_finds({'low partition': 'warning'}, 'vm migrates')
 
     def test_weight_that_was_reset(self):
-        self.host.add_vm('low_prio_machine.partition')
+        self.start_low_vm()
         self.protect()
         self.host.put('sys/fs/cgroup/machine/cpu.weight', 100)
         self.assert_finds({'weights': 'warning'}, 'in place of weight 400')
 
     def test_high_weight_needs_the_lease_of_an_agent(self):
-        self.host.add_vm('low_prio_machine.partition')
+        self.start_low_vm()
         self.protect()
         self.host.put('sys/fs/cgroup/machine/cpu.weight', 10000)
         self.assert_finds({'weights': 'warning'}, 'can starve')
@@ -67,7 +72,7 @@ class TestProtection(test_command_check.HostTestCase):
         self.assert_finds({})
 
     def test_says_what_an_older_kernel_loses_without_the_agent(self):
-        self.host.add_vm('low_prio_machine.partition')
+        self.start_low_vm()
         self.protect()
         self.host.put('proc/sys/kernel/osrelease', '6.1.0')
         self.assert_finds({})

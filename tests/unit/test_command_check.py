@@ -89,11 +89,13 @@ class HostTestCase(testtools.TestCase):
 
     def install(self, *argv):
         where = ['--root', self.root, '--bin-dir', self.root / 'bin']
-        self.assertEqual(0, command.run('install', *where, *argv).code)
+        result = command.run('install', *where, *argv)
+        self.assertEqual(0, result.code)
         # This stands for the reload of libvirt, which tests the hook.
         self.host.put(
             f'{hook_records.FOLDER}/self-test.ok', 'self-test\n\n0\nnova.conf'
         )
+        return result
 
     def protect(self):
         protection.apply(
@@ -212,6 +214,7 @@ class TestSettings(HostTestCase):
     def test_odd_sysfs(self):
         folder = 'sys/devices/system'
         self.host.put(f'{folder}/node/node0/cpulist', '0-13')
+        self.patch(topology, 'SYSFS', self.root / folder)
         for nothing in '(null)', '', '\0':
             self.host.put(f'{folder}/cpu/isolated', nothing)
             # A node of memory alone, and a CPU whose siblings are not shown.
@@ -222,6 +225,10 @@ class TestSettings(HostTestCase):
             self.assertIn('low VMs 0-11', self.assert_finds({})['cpu sets'])
             shown = self.run_command('status', '--interval=0.01')
             self.assertEqual(0, shown.code, shown.err)
+            planned = command.run(
+                'plan', '--allocation-ratio=4', '--overcommit=1.5'
+            )
+            self.assertEqual(0, planned.code, planned.err)
             self.assertEqual(
                 [{cpu} for cpu in range(14)],
                 topology.cores(self.root / folder),
@@ -233,6 +240,15 @@ class TestSettings(HostTestCase):
         self.assertEqual(2, result.code)
         self.assertEqual('unknown', result.json[-1]['result'])
         self.assertIn('cpu/isolated', result.json[-1]['details'])
+
+    def test_advice_on_a_host_with_modular_daemons(self):
+        self.install('--remove', '--force')
+        self.host.put('run/virtqemud.pid', 9)
+        self.host.put('proc/9/comm', 'virtqemud')
+        self.host.put('proc/9/cgroup', '0::/system.slice/virtqemud.service')
+        advice = 'systemctl reload virtqemud'
+        self.assert_finds({'hook': 'warning'}, advice)
+        self.assertIn(advice, self.install().err)
 
     def test_hook_that_reads_other_files(self):
         other = self.host.put('other.conf', GOOD.replace('0-11', '11,0-10'))
@@ -302,6 +318,16 @@ class TestGuests(HostTestCase):
         ]:
             self.add_vm(xml, cgroup)
             self.assert_finds(wanted, 'vm (u)' if wanted else '')
+
+    def test_vm_that_the_state_files_do_not_show(self):
+        self.host.add_vm('low_prio_machine.partition')
+        unseen = {'running vms': 'unknown'}, 'qemu-1-vm.libvirt-qemu'
+        self.assert_finds(*unseen)
+        self.host.put('run/libvirt/qemu/vm.xml', '<domstatus')
+        self.assert_finds(*unseen)
+        self.add_vm(f'<vcpu cpuset="0-13">1</vcpu>{LOW}')
+        self.assert_finds({})
+        self.assert_finds(*unseen, '[priority]\nlibvirt_state_dir = /other')
 
 
 class TestAgent(HostTestCase):
