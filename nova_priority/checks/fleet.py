@@ -54,12 +54,13 @@ def _unknown(
 
 
 def _row(node: fleet.Node) -> Row:
-    where = node.host, node.cell
+    host, cell = node.host, node.cell
     if not node.is_up:
-        return _unknown(*where, 'Its nova-compute is down.', _READ_LOG)
+        return _unknown(host, cell, 'Its nova-compute is down.', _READ_LOG)
     if stats.is_stale(node.stats, timeutils.utcnow_ts()):
         return _unknown(
-            *where,
+            host,
+            cell,
             'Its nova-compute is up, but has stopped updating its record.',
             f'{_READ_LOG} Compare its clock with this one.',
         )
@@ -68,11 +69,12 @@ def _row(node: fleet.Node) -> Row:
             'It runs stock Nova, where every VM is an ordinary one.',
             f'If it should have priority, install the package. {_CHECK_THERE}',
         )
-        return Row(*where, STOCK, False, protection.NONE, *found)
+        return Row(host, cell, STOCK, False, protection.NONE, *found)
     mixes = stats.mixes(node.stats)
     seen = node.stats.get(stats.PROTECTION_KEY)
     return Row(
-        *where,
+        host,
+        cell,
         stats.version(node.stats),
         mixes,
         seen or stats.UNKNOWN,
