@@ -11,6 +11,7 @@ import logging
 import pathlib
 import re
 import threading
+import time
 from typing import Callable, Dict, Iterator, Optional, Tuple
 import urllib.parse
 
@@ -28,6 +29,9 @@ _MACHINED = 'org.freedesktop.machine1'
 _MACHINED_FILE = f'usr/share/dbus-1/system-services/{_MACHINED}.service'
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 30.0
+_CGROUPS = cgroups.ROOT / 'sys/fs/cgroup'
+# How long a change to a slice waits for a VM that is starting there.
+_START_SECONDS = 5.0
 
 # What a call sets. A newer call with the same key replaces one that waits.
 _Key = Tuple[str, ...]
@@ -106,7 +110,27 @@ def set_cpu_weight(unit: str, setting: weights.Setting) -> None:
 
 
 def _set(unit: str, *assignments: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while _has_unfinished_vm(unit) and time.monotonic() < deadline:
+        time.sleep(0.05)
     _systemctl('set-property', '--runtime', unit, *assignments)
+
+
+def _has_unfinished_vm(unit: str) -> bool:
+    """Tell whether libvirt is still making a VM's v1 cgroups in a slice.
+
+    When systemd changes a slice, it removes the empty v1 cgroups below it.
+    libvirt would then run that VM without any of its own.
+    """
+    # On v2 there is no such folder.
+    scopes = (_CGROUPS / 'systemd' / unit).glob('machine-qemu*.scope')
+    return any(
+        not any(
+            (_CGROUPS / 'cpu' / unit / scope.name / last).exists()
+            for last in ('emulator', 'libvirt/emulator')
+        )
+        for scope in scopes
+    )
 
 
 def _systemctl(*arguments: str) -> None:

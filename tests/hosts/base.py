@@ -16,6 +16,7 @@ import unittest
 import testtools
 
 from tests.hosts import readme
+from tools.cloud import api
 from tools.cloud import sandbox
 from tools.cloud import waiting
 from tools.debian_host import rig
@@ -206,7 +207,11 @@ class Controller:
         return json.loads(self.run(f'openstack {arguments} -f json'))
 
     def lent_providers(self):
-        return self.openstack(f'resource provider list --name {LENT_PROVIDER}')
+        # Without a catalogue, this plug-in would ask Nova.
+        return self.openstack(
+            f'--os-endpoint {api.PLACEMENT} resource provider list '
+            f'--name {LENT_PROVIDER}'
+        )
 
     def wait_for_sale(self):
         """Wait until the scheduler can find the host and its lent CPUs."""

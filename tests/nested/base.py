@@ -110,6 +110,8 @@ class TestCase(testtools.TestCase):
         self.addOnException(self._explain)
 
     def _explain(self, exc_info):
+        if isinstance(exc_info[1], self.skipException):
+            return
         # The runner's own report comes when all tests have run, much later.
         traceback.print_exception(*exc_info)
         print(run('journalctl', '--lines=40', '--output=short-monotonic'))

@@ -65,6 +65,10 @@ class AgentTest(base.TestCase):
 
         self.boot('low', base.LOW, cpuset='0-13')
         self.assertBecomes(base.PROTECTED, base.weights)
+        # The agent's call to systemd has not cost the VM its own cgroups.
+        self.assertTrue(
+            any((base.CPU / base.LOW_SLICE).glob('*/libvirt/vcpu0'))
+        )
 
         for unit in base.SLICES:
             base.run(
@@ -79,7 +83,9 @@ class AgentTest(base.TestCase):
         self.assertBecomes(FLOOR, cap)
 
         # The agent tells systemd a moment after it has written the cgroups.
-        self.assertBecomes(['idle', '400', '400'], weights_in_systemd)
+        # On v1, systemd cannot end the idle class, so nothing was to repair.
+        low = 'idle' if base.V2 else '77'
+        self.assertBecomes([low, '400', '400'], weights_in_systemd)
         base.run('systemctl', 'daemon-reload')
         self.assertEqual(base.PROTECTED, base.weights())
         self.assertBecomes(FLOOR, cap)

@@ -154,6 +154,9 @@ class FakeHost(fixtures.Fixture):
             'usr/share/dbus-1/system-services/org.freedesktop.machine1.service'
         )
         self.useFixture(fixtures.MockPatchObject(writer, 'run', self._run))
+        self.useFixture(
+            fixtures.MockPatchObject(systemd, '_CGROUPS', self.top)
+        )
         systemd.version.cache_clear()
         self.addCleanup(systemd.version.cache_clear)
         # Calls are made at once, unless a test asks for the thread.

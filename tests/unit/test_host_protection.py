@@ -107,6 +107,33 @@ class ApplyTest(TestCase):
             host.systemctl_calls,
         )
 
+    def test_v1_slice_is_not_changed_under_a_starting_vm(self):
+        host = self._host('v1', systemd_version=252)
+        self._apply()
+        scope = 'machine.slice/machine-qemu-1.scope'
+        (host.top / 'systemd' / scope).mkdir(parents=True)
+        del host.systemctl_calls[:]
+        calls_so_far = []
+
+        def finish_start(seconds):
+            calls_so_far.append(len(host.systemctl_calls))
+            (host.top / 'cpu' / scope / 'libvirt/emulator').mkdir(parents=True)
+
+        self.patch(time, 'sleep', finish_start)
+        for unit in ('high_prio_machine.slice', 'machine.slice'):
+            systemd.set_cpu_weight(unit, RAISED)
+        self.assertEqual([1], calls_so_far)
+        self.assertEqual(2, len(host.systemctl_calls))
+
+    def test_v1_slice_does_not_wait_for_ever_for_a_vm(self):
+        host = self._host('v1', systemd_version=252)
+        self._apply()
+        scope = host.top / 'systemd/machine.slice/machine-qemu-1.scope'
+        scope.mkdir(parents=True)
+        self.patch(systemd, '_START_SECONDS', 0.01)
+        systemd.set_cpu_weight('machine.slice', weights.Setting(7))
+        self.assertIn('CPUWeight=7', host.systemctl_calls[-1])
+
     def test_ordinary_vms_are_stock_until_a_priority_vm_runs(self):
         host = self._host('v2')
         host.add_vm('machine')
