@@ -50,6 +50,7 @@ class ModuleTest(testtools.TestCase):
         self.conf.write_text(STOCK)
         self.patch(rollout, 'NOVA_CONF', self.conf)
         self.patch(rollout, 'COMPUTE_CONF', self.root / 'nova-compute.conf')
+        self.patch(rollout, 'DEBIAN', self.root / 'debian_version')
         self.patch(rollout, 'DOMAINS', [self.root])
         self.ansible = FakeAnsible()
 
@@ -177,6 +178,26 @@ class ModuleTest(testtools.TestCase):
         rollout.COMPUTE_CONF.write_text(MIX)
         self.roll_out(SETS)
         self.assertEqual([], self.roll_back()['remove'])
+
+    def put_in_folder(self, text, folder='nova.conf.d'):
+        (self.root / folder).mkdir()
+        (self.root / folder / 'own.conf').write_text(text)
+
+    def test_sale_in_a_folder_keeps_mixing_for_a_low_vm(self):
+        self.put_in_folder(SELL.strip())
+        rollout.DEBIAN.touch()
+        self.roll_out(SETS + MIX)
+        self.add_vm('batch', '/low_prio_machine')
+        self.roll_back()
+        self.assertEqual('True', self.option(*rollout.MIXING))
+
+    def test_folders_override_the_files_except_on_debian(self):
+        self.conf.write_text(MIX.replace('True', 'False'))
+        self.put_in_folder(MIX, 'nova-compute.conf.d')
+        self.roll_out(SETS)
+        self.assertEqual([], self.roll_back()['remove'])
+        rollout.DEBIAN.touch()
+        self.assertEqual(sorted(NAMES), self.roll_back()['remove'])
 
     def test_settings_need_a_section_and_are_not_quoted(self):
         for settings in (

@@ -55,8 +55,10 @@ options:
 """
 
 NOVA_CONF = pathlib.Path('/etc/nova/nova.conf')
-#: Debian's nova-compute reads this after nova.conf.
+#: nova-compute reads this after nova.conf.
 COMPUTE_CONF = pathlib.Path('/etc/nova/nova-compute.conf')
+#: Where this exists, nova-compute's command line names those two files.
+DEBIAN = pathlib.Path('/etc/debian_version')
 #: The VMs that libvirt knows, and those that run.
 DOMAINS = (
     pathlib.Path('/etc/libvirt/qemu'),
@@ -247,6 +249,19 @@ def _read(path: pathlib.Path) -> str:
     return path.read_bytes().decode(errors='surrogateescape')
 
 
+def _in_force(nova_conf: str) -> Dict[Option, str]:
+    """Return what nova-compute would read, if this were its nova.conf."""
+    texts = [nova_conf, _read(COMPUTE_CONF) if COMPUTE_CONF.exists() else '']
+    in_folders = [
+        _read(path)
+        for file in (NOVA_CONF, COMPUTE_CONF)
+        for path in sorted(file.parent.glob(f'{file.name}.d/[!.]*.conf'))
+    ]
+    # The folders override the files, unless the command line names the files.
+    texts = in_folders + texts if DEBIAN.exists() else texts + in_folders
+    return values('\n'.join(texts))
+
+
 class Host:
     """Each public method is a step, and returns the module's result."""
 
@@ -301,9 +316,8 @@ class Host:
     def restore(self) -> Dict[str, Any]:
         record = json.loads(_read(self._unfinished))
         config = Config.parse(_read(NOVA_CONF))
-        later = _read(COMPUTE_CONF) if COMPUTE_CONF.exists() else ''
-        now = values(config.text(config.block) + later)
-        earlier = values(config.text(record['block']) + later)
+        now = _in_force(config.text(config.block))
+        earlier = _in_force(config.text(record['block']))
         if now[SELLING].lower() != 'off':
             # A rollback that is held ends the sale, but not what was sold.
             record['has_sold'] = True
