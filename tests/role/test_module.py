@@ -216,6 +216,14 @@ class ModuleTest(testtools.TestCase):
             self.assertRaises(rollout.Refused, self.begin, MIX)
             self.assertEqual(text + STOCK, self.conf.read_text())
 
+    def test_block_is_found_after_an_editor_changed_the_line_ends(self):
+        self.roll_out(SETS + MIX)
+        self.conf.write_bytes(self.conf.read_bytes().replace(b'\n', b'\r\n'))
+        self.assertFalse(self.begin(SETS + MIX)['changed'])
+        self.conf.write_text(self.conf.read_text().replace('END.', 'END. '))
+        self.assertEqual(sorted(NAMES), self.roll_back()['remove'])
+        self.assertEqual(STOCK, self.conf.read_text())
+
     def test_link_and_odd_bytes_survive(self):
         real = self.root / 'real.conf'
         real.write_bytes(b'# caf\xe9\r\n[DEFAULT]')

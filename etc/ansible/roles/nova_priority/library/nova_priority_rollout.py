@@ -71,6 +71,10 @@ HOST_PACKAGE = 'nova-priority-host'
 # Never change these: later versions must find what earlier ones wrote.
 BEGIN = '# BEGIN nova-priority. Ansible rewrites the lines up to END.\n'
 END = '# END nova-priority\n'
+# An editor may have indented these lines, or changed their ends.
+_MARK = re.compile(
+    rf'(?m)^[ \t]*({re.escape(BEGIN.strip())}|{END.strip()})[ \t\r]*\n'
+)
 
 Option = Tuple[str, str]
 MIXING = ('compute', 'cpu_priority_mix_enable')
@@ -106,16 +110,16 @@ class Config(NamedTuple):
     def parse(cls, text: str) -> 'Config':
         if text and not text.endswith('\n'):
             text += '\n'
-        if BEGIN not in text and END not in text:
+        parts = _MARK.split(text)
+        if len(parts) == 1:
             return cls(text, '', '')
-        head, _, rest = text.partition(BEGIN)
-        block, found, tail = rest.partition(END)
-        if not found or text.count(BEGIN) + text.count(END) != 2:
+        if parts[1::2] != [BEGIN.strip(), END.strip()]:
             raise Refused(
                 f'{NOVA_CONF} must have one line {BEGIN.strip()!r} and, '
                 f'after it, one line {END.strip()!r}, or neither.'
             )
-        return cls(head, block, tail)
+        head, block, tail = parts[::2]
+        return cls(head, block.replace('\r\n', '\n'), tail)
 
     def text(self, block: str) -> str:
         """Return the whole file, with these lines as the block."""
@@ -146,7 +150,7 @@ def as_block(settings: str) -> str:
             'nova_priority_settings must be text, and begin with a section '
             'such as [compute].'
         )
-    if BEGIN in block or END in block:
+    if _MARK.search(block):
         raise Refused(
             "Take the role's own BEGIN and END lines out of "
             'nova_priority_settings.'
