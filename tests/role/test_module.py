@@ -204,10 +204,28 @@ class ModuleTest(testtools.TestCase):
             'password = hidden',
             "{'hidden': 1}",
             MIX + rollout.END,
+            '[cinder]\n  password = hidden',
+            '[cinder]\npassword hidden',
+            '[cinder] # Why\npassword = hidden',
         ):
             error = self.assertRaises(rollout.Refused, self.begin, settings)
             self.assertNotIn('hidden', str(error))
         self.assertEqual(STOCK, self.conf.read_text())
+
+    def test_settings_as_people_type_them(self):
+        self.roll_out(SETS)
+        for settings in (
+            SETS.replace('\n', '\r\n'),
+            f'\ufeff{SETS}',
+            f'\n{SETS}'.replace('\n', '\n  '),
+        ):
+            self.assertFalse(self.begin(settings)['changed'], settings)
+
+    def test_cpu_set_of_several_lines_is_kept_whole(self):
+        self.roll_out('[compute]\ncpu_dedicated_set = 0-3,\n  8-11\n')
+        self.add_vm('db', pin='9')
+        self.roll_back()
+        self.assertIn('cpu_dedicated_set = 0-3, 8-11\n', self.conf.read_text())
 
     def test_damaged_block_is_left_alone(self):
         begin, end = rollout.BEGIN, rollout.END

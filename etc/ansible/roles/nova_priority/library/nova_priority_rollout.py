@@ -11,6 +11,7 @@ import os
 import pathlib
 import re
 import tempfile
+import textwrap
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 from xml.etree import ElementTree
 
@@ -142,7 +143,7 @@ class Hold(NamedTuple):
 
 
 def as_block(settings: str) -> str:
-    lines = settings.strip().splitlines()
+    lines = textwrap.dedent(settings.lstrip('\ufeff')).strip().splitlines()
     block = ''.join(f'{line}\n' for line in lines)
     meant = [line for line in lines if line.strip()[:1] not in ('', '#', ';')]
     if meant and not meant[0].startswith('['):
@@ -155,15 +156,36 @@ def as_block(settings: str) -> str:
             "Take the role's own BEGIN and END lines out of "
             'nova_priority_settings.'
         )
+    # Nova would not start, and its error would quote the line.
+    for number, line in enumerate(_joined(block), 1):
+        if not re.fullmatch(r'|[#;].*|\[.+\]|[^\s\[=:][^=:]*[=:].*', line):
+            raise Refused(
+                f'Line {number} of nova_priority_settings is not a [section], '
+                "a comment or 'name = value', or it is indented."
+            )
     return block
+
+
+def _joined(text: str) -> List[str]:
+    """Return the lines. One that continues a value is moved up to its name."""
+    lines: List[str] = []
+    assignment = None
+    for line in map(str.rstrip, text.splitlines()):
+        if not line.startswith((' ', '\t')):
+            assignment = len(lines) if re.match(r'[^\[#;]', line) else None
+        elif assignment is not None:
+            lines[assignment] += f' {line.lstrip()}'
+            line = ''
+        lines.append(line)
+    return lines
 
 
 def values(text: str) -> Dict[Option, str]:
     """Return the options that VMs depend on. As in Nova, the last one wins."""
     found = dict(_DEFAULTS)
     section = ''
-    for line in text.splitlines():
-        header = re.match(r'\[(.+)\]\s*$', line)
+    for line in _joined(text):
+        header = re.match(r'\[(.+)\]$', line)
         assignment = re.match(r'(\w+)\s*[=:](.*)', line)
         if header:
             section = (
