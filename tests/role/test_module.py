@@ -97,6 +97,8 @@ class ModuleTest(testtools.TestCase):
         plan = self.roll_back()
         self.assertEqual(STOCK.replace('secret', 'new'), self.conf.read_text())
         self.assertEqual(sorted(NAMES), plan['remove'])
+        # The role leaves it running, since the package may refuse to go.
+        self.assertFalse(plan['has_agent'])
         self.assertFalse(self.step('reopen')['changed'])
 
     def test_record_is_private_and_has_no_copy_of_the_file(self):

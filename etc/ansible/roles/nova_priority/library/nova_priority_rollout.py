@@ -377,7 +377,8 @@ class Host:
             'changed': block != config.block,
             'remove': remove,
             'install': install,
-            'has_agent': HOST_PACKAGE in packages,
+            # A removal stops the agent itself, unless it is refused.
+            'has_agent': HOST_PACKAGE in set(packages) - set(remove),
             'run_agent': hold.packages
             or (record['agent'] and HOST_PACKAGE in record['packages']),
             'has_sold': record['has_sold'],
