@@ -37,6 +37,11 @@ _PACKAGE_BIN = '/usr/bin'
 _REPLACED = "The package's file takes its place."
 
 _DEFAULTS_LINE = rf'^[ \t]*({conf.PATHS_VARIABLE}=.*)'
+# The hook's shell and the agent's systemd agree only on such a line.
+_PLAIN_LINE = (
+    rf'\s*{conf.PATHS_VARIABLE}='
+    r"""('[^']*'|"[^"$`\\]*"|[^\s'"$`\\;&|<>()~]*)\s*"""
+)
 # Release 1.0.0 kept the paths in the hook and in the agent's unit.
 _CONFIG_LINES = (
     (DEFAULTS, _DEFAULTS_LINE),
@@ -214,9 +219,17 @@ def _link(path: pathlib.Path, target: str) -> None:
 def _defaults_steps(
     root: pathlib.Path, config_paths: Sequence[str]
 ) -> Iterator[Step]:
-    if not config_paths:
-        return
     path = root / 'etc' / DEFAULTS
+    unclear = _unclear_line(path)
+    if unclear:
+        note = (
+            f'The hook and the agent would not both understand line {unclear}.'
+            f" Write it as {conf.PATHS_VARIABLE}='PATH:PATH', with nothing "
+            'before or after it.'
+        )
+        yield Step(path, KEEP, note)
+    if unclear or not config_paths:
+        return
     line = f"{conf.PATHS_VARIABLE}='{os.pathsep.join(config_paths)}'"
     step = _write_step(path, f'# For the hook and the agent.\n{line}\n')
     if step.action != KEEP:
@@ -230,10 +243,22 @@ def _defaults_steps(
         )
 
 
+def _text(path: pathlib.Path) -> str:
+    return os.fsdecode(path.read_bytes()) if path.is_file() else ''
+
+
 def _names_config(path: pathlib.Path) -> bool:
     """Tell whether the file of defaults names a configuration."""
-    text = os.fsdecode(path.read_bytes()) if path.is_file() else ''
-    return bool(re.search(_DEFAULTS_LINE, text, re.MULTILINE))
+    return bool(re.search(_DEFAULTS_LINE, _text(path), re.MULTILINE))
+
+
+def _unclear_line(path: pathlib.Path) -> Optional[int]:
+    """Return the number of a line of defaults that would be misread."""
+    for number, line in enumerate(_text(path).split('\n'), 1):
+        is_ours = conf.PATHS_VARIABLE in line.partition('#')[0]
+        if is_ours and not re.fullmatch(_PLAIN_LINE, line):
+            return number
+    return None
 
 
 def _hook_steps(root: pathlib.Path, bin_dir: str) -> Iterator[Step]:

@@ -62,20 +62,41 @@ class TestInstall(InstallTestCase):
         self.install('--remove')
         self.assertEqual(set(), self.files())
 
-    def test_hook_runs_this_installation_with_its_configuration(self):
+    def hook_output(self):
         self.put(
             self.bin_dir / 'nova-priority-hook',
             '#!/bin/sh\necho "$NOVA_PRIORITY_CONFIG $2"\n',
         ).chmod(0o755)
-        self.install('--config-file', '/a b.conf', '--config-dir', '/c')
-
         wrapper = test_hook.rooted(self.root / HOOK, self.root)
-        output = subprocess.check_output(
+        return subprocess.check_output(
             ['/bin/sh', '-c', wrapper, HOOK, 'vm', 'migrate', 'begin', '-'],
             input=b'<partition>/low_prio_machine</partition>',
             env={},
         )
-        self.assertEqual(b'/a b.conf:/c migrate', output)
+
+    def test_hook_runs_this_installation_with_its_configuration(self):
+        self.install('--config-file', '/a b.conf', '--config-dir', '/c')
+        self.assertEqual(b'/a b.conf:/c migrate', self.hook_output())
+
+    def test_defaults_with_any_line_end(self):
+        for end in '', ' \n', '\r\n':
+            for value in '/a:/c', "'/a:/c'":
+                self.put(DEFAULTS, f'NOVA_PRIORITY_CONFIG={value}{end}')
+                self.assertEqual('unchanged', self.install()[DEFAULTS])
+                self.assertEqual(b'/a:/c migrate', self.hook_output())
+
+    def test_defaults_that_the_hook_and_the_agent_read_apart_are_named(self):
+        for line in (
+            b'export NOVA_PRIORITY_CONFIG=/a',
+            b'NOVA_PRIORITY_CONFIG = /a',
+            b'NOVA_PRIORITY_CONFIG=/a b',
+            b'NOVA_PRIORITY_CONFIG="/a"  # Why',
+            b'\xef\xbb\xbfNOVA_PRIORITY_CONFIG=/a',
+        ):
+            self.put(DEFAULTS).write_bytes(line)
+            self.assertEqual('keep', self.install(code=1)[DEFAULTS])
+        self.put(DEFAULTS, '#export NOVA_PRIORITY_CONFIG=/a\n')
+        self.assertNotIn(DEFAULTS, self.install())
 
     def test_agent_unit_names_this_installation(self):
         self.install('--config-file', '/a b.conf')
@@ -150,7 +171,7 @@ class TestInstall(InstallTestCase):
         self.assertEqual(['/d.conf'], installation.installed_config(self.root))
 
     def test_defaults_of_the_operator_count_and_are_never_rewritten(self):
-        text = '# Mine\nNOVA_PRIORITY_CONFIG="/a b.conf:/c"  # Why\n'
+        text = '# Mine\nNOVA_PRIORITY_CONFIG="/a b.conf:/c" \n'
         path = self.put(DEFAULTS, text)
         self.assertEqual('unchanged', self.install()[DEFAULTS])
         self.assertEqual(
