@@ -313,6 +313,15 @@ class WrapperTest(ProgramTestCase):
             self.assertEqual(('migrate', 'unit-test %s', status), failure[1:4])
             self.assertRegex(failure.message, words)
 
+    def test_line_that_cannot_be_parsed_is_named_but_not_quoted(self):
+        for line in ' password = hidden', "password it's-hidden":
+            self.config.write_text(f'[cinder]\n{line}\n')
+            self._call(self.wrapper, 'migrate', domain_xml(LOW))
+            message = self._records().standing_failure().message
+            self.assertIn('nova.conf:2', message)
+            log = (self.folder / 'log').read_text()
+            self.assertNotIn('hidden', message + log)
+
     def test_ordinary_vm_is_recorded_as_a_call_and_no_success(self):
         self._call(self.wrapper, 'prepare', domain_xml('/machine'))
         called, successes, failures = self._records()
