@@ -50,6 +50,7 @@ class ModuleTest(testtools.TestCase):
         self.conf.write_text(STOCK)
         self.patch(rollout, 'NOVA_CONF', self.conf)
         self.patch(rollout, 'COMPUTE_CONF', self.root / 'nova-compute.conf')
+        self.patch(rollout, 'DEBIAN', self.root / 'debian_version')
         self.patch(rollout, 'DOMAINS', [self.root])
         self.ansible = FakeAnsible()
 
@@ -96,6 +97,8 @@ class ModuleTest(testtools.TestCase):
         plan = self.roll_back()
         self.assertEqual(STOCK.replace('secret', 'new'), self.conf.read_text())
         self.assertEqual(sorted(NAMES), plan['remove'])
+        # The role leaves it running, since the package may refuse to go.
+        self.assertFalse(plan['has_agent'])
         self.assertFalse(self.step('reopen')['changed'])
 
     def test_record_is_private_and_has_no_copy_of_the_file(self):
@@ -178,15 +181,53 @@ class ModuleTest(testtools.TestCase):
         self.roll_out(SETS)
         self.assertEqual([], self.roll_back()['remove'])
 
+    def put_in_folder(self, text, folder='nova.conf.d'):
+        (self.root / folder).mkdir()
+        (self.root / folder / 'own.conf').write_text(text)
+
+    def test_sale_in_a_folder_keeps_mixing_for_a_low_vm(self):
+        self.put_in_folder(SELL.strip())
+        rollout.DEBIAN.touch()
+        self.roll_out(SETS + MIX)
+        self.add_vm('batch', '/low_prio_machine')
+        self.roll_back()
+        self.assertEqual('True', self.option(*rollout.MIXING))
+
+    def test_folders_override_the_files_except_on_debian(self):
+        self.conf.write_text(MIX.replace('True', 'False'))
+        self.put_in_folder(MIX, 'nova-compute.conf.d')
+        self.roll_out(SETS)
+        self.assertEqual([], self.roll_back()['remove'])
+        rollout.DEBIAN.touch()
+        self.assertEqual(sorted(NAMES), self.roll_back()['remove'])
+
     def test_settings_need_a_section_and_are_not_quoted(self):
         for settings in (
             'password = hidden',
             "{'hidden': 1}",
             MIX + rollout.END,
+            '[cinder]\n  password = hidden',
+            '[cinder]\npassword hidden',
+            '[cinder] # Why\npassword = hidden',
         ):
             error = self.assertRaises(rollout.Refused, self.begin, settings)
             self.assertNotIn('hidden', str(error))
         self.assertEqual(STOCK, self.conf.read_text())
+
+    def test_settings_as_people_type_them(self):
+        self.roll_out(SETS)
+        for settings in (
+            SETS.replace('\n', '\r\n'),
+            f'\ufeff{SETS}',
+            f'\n{SETS}'.replace('\n', '\n  '),
+        ):
+            self.assertFalse(self.begin(settings)['changed'], settings)
+
+    def test_cpu_set_of_several_lines_is_kept_whole(self):
+        self.roll_out('[compute]\ncpu_dedicated_set = 0-3,\n  8-11\n')
+        self.add_vm('db', pin='9')
+        self.roll_back()
+        self.assertIn('cpu_dedicated_set = 0-3, 8-11\n', self.conf.read_text())
 
     def test_damaged_block_is_left_alone(self):
         begin, end = rollout.BEGIN, rollout.END
@@ -194,6 +235,14 @@ class ModuleTest(testtools.TestCase):
             self.conf.write_text(text + STOCK)
             self.assertRaises(rollout.Refused, self.begin, MIX)
             self.assertEqual(text + STOCK, self.conf.read_text())
+
+    def test_block_is_found_after_an_editor_changed_the_line_ends(self):
+        self.roll_out(SETS + MIX)
+        self.conf.write_bytes(self.conf.read_bytes().replace(b'\n', b'\r\n'))
+        self.assertFalse(self.begin(SETS + MIX)['changed'])
+        self.conf.write_text(self.conf.read_text().replace('END.', 'END. '))
+        self.assertEqual(sorted(NAMES), self.roll_back()['remove'])
+        self.assertEqual(STOCK, self.conf.read_text())
 
     def test_link_and_odd_bytes_survive(self):
         real = self.root / 'real.conf'

@@ -11,6 +11,7 @@ import os
 import pathlib
 import re
 import tempfile
+import textwrap
 from typing import Any, Dict, Iterator, List, NamedTuple, Optional, Tuple
 from xml.etree import ElementTree
 
@@ -55,8 +56,10 @@ options:
 """
 
 NOVA_CONF = pathlib.Path('/etc/nova/nova.conf')
-#: Debian's nova-compute reads this after nova.conf.
+#: nova-compute reads this after nova.conf.
 COMPUTE_CONF = pathlib.Path('/etc/nova/nova-compute.conf')
+#: Where this exists, nova-compute's command line names those two files.
+DEBIAN = pathlib.Path('/etc/debian_version')
 #: The VMs that libvirt knows, and those that run.
 DOMAINS = (
     pathlib.Path('/etc/libvirt/qemu'),
@@ -69,6 +72,10 @@ HOST_PACKAGE = 'nova-priority-host'
 # Never change these: later versions must find what earlier ones wrote.
 BEGIN = '# BEGIN nova-priority. Ansible rewrites the lines up to END.\n'
 END = '# END nova-priority\n'
+# An editor may have indented these lines, or changed their ends.
+_MARK = re.compile(
+    rf'(?m)^[ \t]*({re.escape(BEGIN.strip())}|{END.strip()})[ \t\r]*\n'
+)
 
 Option = Tuple[str, str]
 MIXING = ('compute', 'cpu_priority_mix_enable')
@@ -104,16 +111,16 @@ class Config(NamedTuple):
     def parse(cls, text: str) -> 'Config':
         if text and not text.endswith('\n'):
             text += '\n'
-        if BEGIN not in text and END not in text:
+        parts = _MARK.split(text)
+        if len(parts) == 1:
             return cls(text, '', '')
-        head, _, rest = text.partition(BEGIN)
-        block, found, tail = rest.partition(END)
-        if not found or text.count(BEGIN) + text.count(END) != 2:
+        if parts[1::2] != [BEGIN.strip(), END.strip()]:
             raise Refused(
                 f'{NOVA_CONF} must have one line {BEGIN.strip()!r} and, '
                 f'after it, one line {END.strip()!r}, or neither.'
             )
-        return cls(head, block, tail)
+        head, block, tail = parts[::2]
+        return cls(head, block.replace('\r\n', '\n'), tail)
 
     def text(self, block: str) -> str:
         """Return the whole file, with these lines as the block."""
@@ -136,7 +143,7 @@ class Hold(NamedTuple):
 
 
 def as_block(settings: str) -> str:
-    lines = settings.strip().splitlines()
+    lines = textwrap.dedent(settings.lstrip('\ufeff')).strip().splitlines()
     block = ''.join(f'{line}\n' for line in lines)
     meant = [line for line in lines if line.strip()[:1] not in ('', '#', ';')]
     if meant and not meant[0].startswith('['):
@@ -144,20 +151,41 @@ def as_block(settings: str) -> str:
             'nova_priority_settings must be text, and begin with a section '
             'such as [compute].'
         )
-    if BEGIN in block or END in block:
+    if _MARK.search(block):
         raise Refused(
             "Take the role's own BEGIN and END lines out of "
             'nova_priority_settings.'
         )
+    # Nova would not start, and its error would quote the line.
+    for number, line in enumerate(_joined(block), 1):
+        if not re.fullmatch(r'|[#;].*|\[.+\]|[^\s\[=:][^=:]*[=:].*', line):
+            raise Refused(
+                f'Line {number} of nova_priority_settings is not a [section], '
+                "a comment or 'name = value', or it is indented."
+            )
     return block
+
+
+def _joined(text: str) -> List[str]:
+    """Return the lines. One that continues a value is moved up to its name."""
+    lines: List[str] = []
+    assignment = None
+    for line in map(str.rstrip, text.splitlines()):
+        if not line.startswith((' ', '\t')):
+            assignment = len(lines) if re.match(r'[^\[#;]', line) else None
+        elif assignment is not None:
+            lines[assignment] += f' {line.lstrip()}'
+            line = ''
+        lines.append(line)
+    return lines
 
 
 def values(text: str) -> Dict[Option, str]:
     """Return the options that VMs depend on. As in Nova, the last one wins."""
     found = dict(_DEFAULTS)
     section = ''
-    for line in text.splitlines():
-        header = re.match(r'\[(.+)\]\s*$', line)
+    for line in _joined(text):
+        header = re.match(r'\[(.+)\]$', line)
         assignment = re.match(r'(\w+)\s*[=:](.*)', line)
         if header:
             section = (
@@ -247,6 +275,19 @@ def _read(path: pathlib.Path) -> str:
     return path.read_bytes().decode(errors='surrogateescape')
 
 
+def _in_force(nova_conf: str) -> Dict[Option, str]:
+    """Return what nova-compute would read, if this were its nova.conf."""
+    texts = [nova_conf, _read(COMPUTE_CONF) if COMPUTE_CONF.exists() else '']
+    in_folders = [
+        _read(path)
+        for file in (NOVA_CONF, COMPUTE_CONF)
+        for path in sorted(file.parent.glob(f'{file.name}.d/[!.]*.conf'))
+    ]
+    # The folders override the files, unless the command line names the files.
+    texts = in_folders + texts if DEBIAN.exists() else texts + in_folders
+    return values('\n'.join(texts))
+
+
 class Host:
     """Each public method is a step, and returns the module's result."""
 
@@ -301,9 +342,8 @@ class Host:
     def restore(self) -> Dict[str, Any]:
         record = json.loads(_read(self._unfinished))
         config = Config.parse(_read(NOVA_CONF))
-        later = _read(COMPUTE_CONF) if COMPUTE_CONF.exists() else ''
-        now = values(config.text(config.block) + later)
-        earlier = values(config.text(record['block']) + later)
+        now = _in_force(config.text(config.block))
+        earlier = _in_force(config.text(record['block']))
         if now[SELLING].lower() != 'off':
             # A rollback that is held ends the sale, but not what was sold.
             record['has_sold'] = True
@@ -337,7 +377,8 @@ class Host:
             'changed': block != config.block,
             'remove': remove,
             'install': install,
-            'has_agent': HOST_PACKAGE in packages,
+            # A removal stops the agent itself, unless it is refused.
+            'has_agent': HOST_PACKAGE in set(packages) - set(remove),
             'run_agent': hold.packages
             or (record['agent'] and HOST_PACKAGE in record['packages']),
             'has_sold': record['has_sold'],
