@@ -31,6 +31,10 @@ DAEMON_HOOK = 'libvirt/hooks/daemon.d/nova-priority'
 ONLY_DAEMON_HOOK = 'libvirt/hooks/daemon'
 #: It holds this host's own paths, which a package's files cannot.
 DEFAULTS = 'default/nova-priority'
+DEFAULTS_FIX = (
+    f"Write it as {conf.PATHS_VARIABLE}='PATH:PATH', with nothing before or "
+    'after it.'
+)
 _UNITS = 'systemd/system'
 _AGENT_UNIT = 'nova-priority-agent.service'
 _PACKAGE_BIN = '/usr/bin'
@@ -220,14 +224,9 @@ def _defaults_steps(
     root: pathlib.Path, config_paths: Sequence[str]
 ) -> Iterator[Step]:
     path = root / 'etc' / DEFAULTS
-    unclear = _unclear_line(path)
+    unclear = unclear_defaults(root)
     if unclear:
-        note = (
-            f'The hook and the agent would not both understand line {unclear}.'
-            f" Write it as {conf.PATHS_VARIABLE}='PATH:PATH', with nothing "
-            'before or after it.'
-        )
-        yield Step(path, KEEP, note)
+        yield Step(path, KEEP, f'{unclear} {DEFAULTS_FIX}')
     if unclear or not config_paths:
         return
     line = f"{conf.PATHS_VARIABLE}='{os.pathsep.join(config_paths)}'"
@@ -252,12 +251,16 @@ def _names_config(path: pathlib.Path) -> bool:
     return bool(re.search(_DEFAULTS_LINE, _text(path), re.MULTILINE))
 
 
-def _unclear_line(path: pathlib.Path) -> Optional[int]:
-    """Return the number of a line of defaults that would be misread."""
+def unclear_defaults(root: pathlib.Path) -> Optional[str]:
+    """Name a line in the file of defaults that would be misread."""
+    path = root / 'etc' / DEFAULTS
     for number, line in enumerate(_text(path).split('\n'), 1):
         is_ours = conf.PATHS_VARIABLE in line.partition('#')[0]
         if is_ours and not re.fullmatch(_PLAIN_LINE, line):
-            return number
+            return (
+                'The hook and the agent would not both understand line '
+                f'{number} of {path}.'
+            )
     return None
 
 

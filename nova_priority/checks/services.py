@@ -274,7 +274,7 @@ def _configuration(
 ) -> base.CheckResults:
     try:
         if answer.unreadable:
-            raise our_conf.InvalidConfig(answer.unreadable)
+            raise our_conf.InvalidConfig(our_conf.cause(answer.unreadable))
         differences = agreement.differences(
             agreement.from_text(answer.values), site.conf
         )

@@ -61,6 +61,10 @@ def of_hook_and_agent(
     """Speak up if they read other settings than those that were checked."""
     if not enforcers.hook_scripts(site.root):
         return
+    unclear = installation.unclear_defaults(site.root)
+    if unclear:
+        yield base.unknown(unclear, installation.DEFAULTS_FIX)
+        return
     paths = installation.installed_config(site.root)
     fix = (
         "Name nova-compute's files: 'nova-priority --config-file FILE "

@@ -44,12 +44,9 @@ def main() -> int:
         # If we failed, libvirt would abort the operation or kill the VM.
         _start_logging(name, operation)
         import logging
-        import re
 
-        # The wrapper records the last line, where any user can read it.
+        # The wrapper records the last line.
         message = ' '.join(str(error).split()) or repr(error)
-        # oslo.config quotes a line that it cannot parse, even a password.
-        message = re.sub(r"""(: at .+?:\d+, .+?): ['"].*""", r'\1.', message)
         logging.getLogger(__name__).error('%s', message)
         if os.environ.get('NOVA_PRIORITY_HOOK_STRICT') == '1':
             return FAILED

@@ -26,6 +26,14 @@ class InvalidConfig(ValueError):
     """The configuration cannot be read, or an option has a bad value."""
 
 
+def cause(error: object) -> str:
+    """Return an error of oslo.config's, less any line that it quotes.
+
+    That line may hold a password, and our messages reach logs.
+    """
+    return re.sub(r"""(?s)(: at .+?:\d+, .+?): ['"].*""", r'\1.', str(error))
+
+
 def _collect(attribute: str) -> Groups:
     groups: Dict[str, List[cfg.Opt]] = {}
     for found in pkgutil.iter_modules(__path__):
@@ -117,8 +125,8 @@ def load_exactly(
         ) from None
     except (cfg.Error, OSError, ValueError) as error:
         raise InvalidConfig(
-            f'Cannot read the configuration: {error}'
-        ) from error
+            f'Cannot read the configuration: {cause(error)}'
+        ) from None
     for section, name, value in _assignments(conf):
         if '\0' in name + value:
             raise InvalidConfig(

@@ -31,8 +31,8 @@ def start_nova(config_args: Sequence[str]) -> None:
         config.parse_args(['nova-manage', *config_args])
     except (cfg.Error, OSError, UnicodeError) as error:
         raise conf.InvalidConfig(
-            f'Cannot read the configuration: {error}'
-        ) from error
+            f'Cannot read the configuration: {conf.cause(error)}'
+        ) from None
     for group in _DATABASES:
         if not config.CONF[group].connection:
             raise NotAController(

@@ -35,7 +35,7 @@ class TestCase(base.TestCase):
                 installation.carry_out([step])
                 self.addCleanup(step.path.unlink, missing_ok=True)
 
-    def assert_check(self, check, result, words=''):
+    def assert_check(self, check, result, words='.'):
         # The whole command also imports Nova, which takes minutes here.
         site = checks.CheckContext(conf.load(), ROOT)
         found = list(check(site, snapshot.Watcher(site.conf, ROOT).take()))

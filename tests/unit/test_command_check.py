@@ -263,6 +263,13 @@ class TestSettings(HostTestCase):
         other.unlink()
         self.assert_finds({'configuration': 'failure'}, 'other.conf')
 
+    def test_paths_that_the_hook_and_the_agent_read_differently(self):
+        self.host.put(
+            'etc/default/nova-priority', 'export NOVA_PRIORITY_CONFIG=/a.conf'
+        )
+        (self.root / hook_records.FOLDER / 'self-test.ok').touch()
+        self.assert_finds({'configuration': 'unknown'}, 'line 1')
+
     def test_files_of_the_agent_are_the_default(self):
         other = self.host.put('other.conf', GOOD.replace('0-11', '0-3'))
         self.install('--config-file', other)

@@ -26,6 +26,13 @@ class LoadTest(testtools.TestCase):
             error = self.assertRaises(conf.InvalidConfig, self.load, text)
             self.assertIn(cause, str(error), text)
 
+    def test_line_that_cannot_be_parsed_is_named_but_not_quoted(self):
+        for line in ' password = hidden', "password it's-hidden", '[hidden':
+            text = f'[cinder]\n{line}\n'
+            error = self.assertRaises(conf.InvalidConfig, self.load, text)
+            self.assertIn('a.conf:2', str(error))
+            self.assertNotIn('hidden', str(error))
+
     def test_usual_files_and_none_from_the_home_folder(self):
         root = pathlib.Path(self.useFixture(fixtures.TempDir()).path)
         self.useFixture(fixtures.EnvironmentVariable('HOME', str(root)))
