@@ -5,11 +5,12 @@ some of them with their VM, and the others are strays.
 """
 
 import collections
+import contextlib
 import os
 import pathlib
 import re
 import time
-from typing import Dict, Iterator, List, NamedTuple, Set, Tuple
+from typing import Dict, Iterator, List, NamedTuple, Optional, Set, Tuple
 
 from nova_priority import priority
 from nova_priority.host import cgroups
@@ -184,22 +185,20 @@ def send_back(
         places = _places(thread, mounts, root)
         for controller in _controllers(ended, mounts):
             if _is_in(ended, places.get(controller, '')):
-                top = mounts.require(controller).path
+                top = mounts.require(controller)
                 stray = Stray(ended, thread)
-                _move(stray, controller, top, mounts, root, writer)
+                _move(stray, controller, top.path, mounts, root, writer)
+                # libvirt has given up, and systemd tries again only on v2.
+                has_systemd = (ended.cgroup or '').endswith('.scope')
+                if not (writer.dry_run or (top.version == 2 and has_systemd)):
+                    _remove_empty(ended.path(mounts, controller))
 
 
-def bring_in_all(
-    state_file: pathlib.Path, root: pathlib.Path, writer: host_writer.Writer
-) -> None:
-    """Bring in the strays of a domain that has just started."""
-    vm = domains.load(str(state_file))
-    if vm and takes_strays(vm):
-        (vm,) = Finder(root).add_to((vm,))
-        mounts = cgroups.find(root)
-        for stray in find(vm, mounts, root):
-            if stray.is_certain:
-                bring_in(stray, mounts, root, writer)
+def _remove_empty(group: Optional[pathlib.Path]) -> None:
+    """The kernel refuses to remove a cgroup that anything is still in."""
+    for folder, _, _ in os.walk(str(group), topdown=False) if group else ():
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
 
 
 def _has_cpuset(vm: domains.Domain, mounts: cgroups.Mounts) -> bool:

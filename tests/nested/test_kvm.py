@@ -13,9 +13,6 @@ import subprocess
 import libvirt
 from lxml import etree
 
-from nova_priority.agent import status
-from nova_priority.host import strays
-from nova_priority.host import writer
 from tests.nested import base
 from tests.nested import test_agent
 from tools.cloud import guest
@@ -213,13 +210,8 @@ class KVMTest(base.TestCase):
     def test_timer_that_outlives_its_vm_leaves_the_scope(self):
         low = self.boot_kvm('low', base.LOW, cpuset='0-13')
         (timer,) = low.named('kvm-pit/')
-        state = pathlib.Path('/run/libvirt/qemu/low.xml')
-        strays.bring_in_all(
-            state, pathlib.Path('/'), writer.Writer(strict=True)
-        )
-        self.assertEqual(places(low.pid), places(timer))
         self.start_agent()
-        waiting.until(status.read, 'the first cycle')
+        self.assertBecomes(places(low.pid), lambda: places(timer))
 
         with self.holding_open(low):
             low.domain.destroy()

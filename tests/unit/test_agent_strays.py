@@ -272,7 +272,7 @@ class StraysTest(StraysTestCase):
         )
         self.assertEqual('unknown', self.check().result)
 
-    def test_dry_run_and_then_a_start_with_no_agent(self):
+    def test_dry_run_moves_nothing(self):
         vm = self.add_vm('low')
         timer = self.add_thread(f'kvm-pit/{vm.pid}')
         changes = []
@@ -284,9 +284,7 @@ class StraysTest(StraysTestCase):
         core.Agent(options, context, [agent_strays.Strays]).cycle()
         self.assertEqual(['it works for low'], [c.reason for c in changes])
         self.assertEqual('warning', self.check().result)
-
-        strays.bring_in_all(vm.file, self.host.root, writer.Writer())
-        self.assertEqual(self.emulator(vm), self.where(timer))
+        self.assertEqual({'/'}, self.where(timer))
 
     def test_time_of_vhost_threads_counts_and_never_falls(self):
         vm = self.add_vm('low')
