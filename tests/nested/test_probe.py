@@ -56,6 +56,11 @@ class ProbeTest(test_libvirt_hosts.TestCase):
             self.assert_probe('failure', 'does not yield at once')
 
         (base.CPU / base.LOW_SLICE / 'cpu.idle').write_text('0')
+        # On v1, systemd writes its own weight whenever a scope starts.
+        base.run(
+            *('systemctl', 'set-property', '--runtime'),
+            *(base.LOW_SLICE, 'CPUWeight=100'),
+        )
         self.assert_probe('failure', 'not held back')
         self.assertEqual(100, base.weight(base.LOW_SLICE))
 
