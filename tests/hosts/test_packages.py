@@ -12,6 +12,7 @@ _DOMAIN = """\
   <name>{name}</name>
   <memory unit='MiB'>32</memory>
   <vcpu cpuset='{cpus}'>1</vcpu>
+  <cputune><emulatorpin cpuset='12-13'/></cputune>
   <resource><partition>{partition}</partition></resource>
   <os><type arch='x86_64' machine='pc'>hvm</type></os>
   <seclabel type='none' model='apparmor'/>

@@ -7,6 +7,7 @@ a guest would be too slow to fill any allowance.
 import os
 import pathlib
 import re
+import struct
 import time
 
 import libvirt
@@ -41,13 +42,16 @@ class DiskTest(base.TestCase):
             self.skipTest('It needs cgroup v2. tests/e2e/test_disk.py has v1')
         image = self.directory / 'device'
         with image.open('wb') as file:
+            # udev would take away partitions that no table has.
+            file.seek(446)
+            for start in (40960, 81920):
+                file.write(struct.pack('<4xB3xII', 0x83, start, 40960))
+            file.write(bytes(32) + b'\x55\xaa')
             file.truncate(64 << 20)
         base.run('modprobe', '-a', 'loop', 'dm-mod')
         self.device = base.run('losetup', '--find', '--show', '-P', image)
         self.addCleanup(base.run, 'losetup', '--detach', self.device)
-        for number in (1, 2):
-            start = str(number * 40960)
-            base.run('addpart', self.device, str(number), start, '40960')
+        base.run('udevadm', 'settle')
         self.folder = self.directory / 'instances'
         self.folder.mkdir()
         base.run('mkfs.ext4', '-qb4096', f'{self.device}p1')

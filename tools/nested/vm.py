@@ -114,7 +114,10 @@ class Machine:
         archive = subprocess.check_output(['tar', '-cC', source, '.'])
         where = shlex.quote(target)
         subprocess.run(
-            self.ssh(f'rm -rf {where}; mkdir -p {where}; tar -xC {where}'),
+            self.ssh(
+                f'rm -rf {where}; mkdir -p {where}; '
+                f'tar --warning=no-timestamp -xC {where}'
+            ),
             input=archive,
             check=True,
         )
