@@ -45,7 +45,7 @@ _MOMENT_SECONDS = 0.5
 # emulated one that often stands still.
 _STEP_SECONDS = 0.002
 _WARM_UP_STEPS = 20
-_WORK_STEPS = 50
+_WORK_STEPS = 25
 
 
 def _stay_on(cpu: int) -> None:
@@ -97,6 +97,7 @@ class _High:
             self._start_burner(start)
             before = self._times()
             _sleep_until(start + self._head_start)
+            self._stop_burner()
             yield self._sample(before, start)
             self._adjust_head_start(self._board[_LAST_BURNED] >= start)
             if time.monotonic() > end:
@@ -104,11 +105,17 @@ class _High:
 
     def work(self) -> 'Iterator[Sample]':
         self._start_burner(time.monotonic())
-        # Even an idle task gets one time slice when it arrives.
+        # A task that has slept goes first for a while, whatever its weight.
         self._spin(_WARM_UP_STEPS)
-        before = self._times()
-        self._spin(_WORK_STEPS)
-        yield self._sample(before)
+        halves = []
+        for _ in range(2):
+            before = self._times()
+            self._spin(_WORK_STEPS)
+            halves.append(self._sample(before))
+        self._stop_burner()
+        # Even an idle task gets one time slice after it arrives, sooner or
+        # later. So the half in which the burner ran less counts.
+        yield min(halves, key=lambda half: half[2])
 
     def _adjust_head_start(self, was_enough: bool) -> None:
         wanted = self._head_start + _HEAD_START_STEP * (
@@ -122,6 +129,9 @@ class _High:
         self._board[_BURN_FROM] = start
         self._board[_BURN_UNTIL] = start + _MOMENT_SECONDS
         os.write(self._burner, _BURN)
+
+    def _stop_burner(self) -> None:
+        self._board[_BURN_UNTIL] = 0.0
 
     def _spin(self, steps: int) -> None:
         for _ in range(steps):
@@ -140,8 +150,7 @@ class _High:
     def _sample(
         self, before: 'Tuple[float, ...]', start: float = float('inf')
     ) -> 'Sample':
-        """End the burn that began at ``start``, and say what happened."""
-        self._board[_BURN_UNTIL] = 0.0
+        """Say what happened in the burn that began at ``start``."""
         after = self._times()
         now, burned = time.monotonic(), self._board[_LAST_BURNED]
         run, wait, turns, burner = (

@@ -158,7 +158,7 @@ class TestCase(testtools.TestCase):
                 '=nova-priority-agent', f'={BIN}/nova-priority-agent'
             ),
         )
-        # systemd reads a unit that it has not loaded without a slow reload.
+        run('systemctl', 'daemon-reload')
         self.addCleanup(run, 'systemctl', 'stop', AGENT)
         run('systemctl', 'start', AGENT)
 

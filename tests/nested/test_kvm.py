@@ -25,6 +25,9 @@ PORT = """<interface type="ethernet">
   <mac address="52:54:00:00:{:02x}:{:02x}"/>
   <model type="virtio"/><driver name="vhost"/><rom enabled="no"/>
 </interface>"""
+# It writes a dot to the serial port, and halts. Under emulated KVM, the usual
+# firmware often crashes at its first interrupts.
+FIRMWARE = bytes.fromhex('ba f8 03 b0 2e ee f4 eb fd').ljust(16).rjust(1 << 16)
 
 
 def kernel_threads():
@@ -114,7 +117,9 @@ class KVMTest(base.TestCase):
             guest.domain_xml(name, disk, console, partition, **kwargs)
         )
         root.set('type', 'kvm')
-        root.find('devices/disk/driver').set('io', 'io_uring')
+        rom = self.directory / 'rom'
+        rom.write_bytes(FIRMWARE)
+        etree.SubElement(root.find('os'), 'loader', type='rom').text = str(rom)
         number = len(self.daemon.connection.listAllDomains())
         root.find('devices').append(etree.XML(PORT.format(number, 0)))
         # Nova asks for these. Hot-plug needs the first.
@@ -131,10 +136,10 @@ class KVMTest(base.TestCase):
 
     def test_every_thread_of_a_low_vm_comes_into_its_partition(self):
         low = self.boot_kvm('low', base.LOW, cpuset='0-13')
-        # Some threads start only once the guest has run and read its disk.
+        # Some threads start only once the guest has run.
         with low.gaining_threads():
             low.domain.resume()
-            low.wait_for_work()
+            waiting.until(low.ticks, 'the guest to run')
             low.domain.suspend()
         (timer,) = low.named('kvm-pit/')
         everyone = {**low.own_threads(), **low.kernel_threads}
