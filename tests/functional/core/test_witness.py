@@ -28,7 +28,9 @@ class WitnessTest(testtools.TestCase):
         before.mkdir()
         after.mkdir()
         ours = pathlib.Path(nova_priority.__file__).parents[1]
-        path = os.pathsep.join(map(str, [before, ours, after]))
+        # A patched Nova is on that path.
+        given = os.environ.get('PYTHONPATH', ours)
+        path = os.pathsep.join(map(str, [before, given, ours, after]))
         self.useFixture(fixtures.EnvironmentVariable('PYTHONPATH', path))
 
         def run(process, source, *arguments):
