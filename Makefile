@@ -24,10 +24,11 @@ test-all:
 	$(TOX) $(AT_A_TIME) 2 --notest -e e2e-alone,train-full
 	$(TOX) $(AT_A_TIME) 2 -m all
 
-# In nested VMs, with systemd, AppArmor, KVM and Debian's own Nova.
+# In nested VMs, with systemd, AppArmor, KVM and Debian's own Nova. The longest
+# comes first.
 test-hosts: deb
 	@tools/bootstrap.sh 'cloud hosts' 3.12
-	$(TOX) $(AT_A_TIME) 2 -m hosts
+	$(TOX) $(AT_A_TIME) 2 -e 'debian,nested-{linux61,linux612}-{v2,v1},packages'
 
 demo:
 	@tools/bootstrap.sh cloud 3.9
