@@ -20,6 +20,7 @@ from tools.cloud import waiting
 
 PROC = pathlib.Path('/proc')
 KERNEL = tuple(map(int, os.uname().release.split('.')[:2]))
+CONTROLLERS = {'cpu', 'cpuacct', 'cpuset'}
 PIDFD_GETFD = 438
 PORT = """<interface type="ethernet">
   <mac address="52:54:00:00:{:02x}:{:02x}"/>
@@ -44,7 +45,7 @@ def kernel_threads():
 
 def places(tid):
     """Return a thread's cgroups, under the controllers of CPU time."""
-    wanted = {''} if base.V2 else {'cpu', 'cpuacct', 'cpuset'}
+    wanted = {''} if base.V2 else CONTROLLERS
     lines = (PROC / f'{tid}/cgroup').read_text().splitlines()
     rows = (line.split(':', 2) for line in lines)
     return {path for _, names, path in rows if wanted & {*names.split(',')}}
@@ -101,6 +102,16 @@ class KVMGuest(guest.Guest):
             *base.CGROUPS.glob(pattern),
             *base.CGROUPS.glob(f'*/{pattern}'),
         ]
+
+    def scopes_that_we_hold(self):
+        """Leave out the scopes that remain without the agent too.
+
+        On cgroup v1 the kernel itself puts its thread for huge pages in every
+        hierarchy, also in those where the agent moves nothing.
+        """
+        if base.V2 or not self.named('kvm-nx-'):
+            return self.scopes()
+        return [s for s in self.scopes() if s.parents[1].name in CONTROLLERS]
 
 
 class KVMTest(base.TestCase):
@@ -178,9 +189,13 @@ class KVMTest(base.TestCase):
             # This is where Linux before 5.16 leaves them on cgroup v2.
             _, plugged = low.named('vhost-')
             move_out(plugged)
-            self.assertEqual([f'vhost-{low.pid}'], low.outside())
             with low.gaining_threads():
                 low.domain.attachDevice(PORT.format(0, 2))
+            # The agent may be quicker than we can look, so we ask its count.
+            self.assertBecomes(
+                count + 1,
+                lambda: test_agent.metric('stray_threads_moved_total'),
+            )
         self.assertBecomes([], low.outside)
 
         base.run('systemctl', 'stop', base.AGENT)
@@ -217,11 +232,12 @@ class KVMTest(base.TestCase):
         (timer,) = low.named('kvm-pit/')
         self.start_agent()
         self.assertBecomes(places(low.pid), lambda: places(timer))
+        self.assertNotEqual([], low.scopes_that_we_hold())
 
         with self.holding_open(low):
             low.domain.destroy()
             self.assertBecomes({'/'}, lambda: places(timer))
-            self.assertBecomes([], low.scopes)
+            self.assertBecomes([], low.scopes_that_we_hold)
         self.assertBecomes(False, lambda: timer in kernel_threads())
 
     @contextlib.contextmanager
