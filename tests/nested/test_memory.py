@@ -53,6 +53,12 @@ class MemoryTest(base.TestCase):
         base.run('swapon', path)
         self.addCleanup(base.run, 'swapoff', path)
 
+    def keep_pressure_out_of_swap(self):
+        """Linux 6.12 would fill the swap with our own pages, and no VM's."""
+        services = ('systemctl', 'set-property', '--runtime', 'system.slice')
+        base.run(*services, 'MemorySwapMax=0')
+        self.addCleanup(base.run, *services, 'MemorySwapMax=infinity')
+
     @contextlib.contextmanager
     def pressure(self, until):
         """Take memory, in a file so that no process looks guilty."""
@@ -110,6 +116,7 @@ class MemoryTest(base.TestCase):
             512 * MIB, test_agent.metric('memory_protected_bytes')
         )
         self.add_swap()
+        self.keep_pressure_out_of_swap()
 
         with self.pressure(until=lambda: swapped(ordinary) > 64 * MIB):
             self.assertEqual(0, swapped(high))
