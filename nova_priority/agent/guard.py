@@ -13,6 +13,7 @@ import subprocess
 import sys
 from typing import Optional
 
+from nova_priority.agent import child
 from nova_priority.host import lease
 
 LOG = logging.getLogger(__name__)
@@ -31,11 +32,9 @@ class Guard:
             if not self._process or self._process.poll() is not None:
                 self.stop()
                 self._process = subprocess.Popen(
-                    [sys.executable, '-m', __name__, str(self._root)],
+                    **child.running(__name__, str(self._root)),
                     stdin=subprocess.PIPE,
                     bufsize=0,
-                    # Python would import from our working directory, as root.
-                    cwd='/',
                 )
             assert self._process.stdin
             os.set_blocking(self._process.stdin.fileno(), False)

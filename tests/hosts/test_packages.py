@@ -75,6 +75,12 @@ class PackageTest(base.TestCase):
             'python3 -m pip uninstall --break-system-packages nova-priority'
         )
         self.assertIn(uninstall, said)
+        base.until(
+            lambda: self.host.check(program='/usr/bin/nova-priority').details(
+                'agent forecast', 'success'
+            ),
+            'a forecast beside the old copy',
+        )
         self.host.run(uninstall, input='y\n')
         self.assertStayUnharmed()
 

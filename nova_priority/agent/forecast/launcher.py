@@ -4,9 +4,9 @@ from concurrent import futures
 import json
 import pathlib
 import subprocess
-import sys
 import threading
 
+from nova_priority.agent import child
 from nova_priority.agent.forecast import worker
 from nova_priority.forecast import rule
 from nova_priority.host import writer
@@ -33,13 +33,11 @@ def start(
 
 def _run(root: pathlib.Path, request: worker.Request) -> rule.Forecast:
     done = subprocess.run(
-        [sys.executable, '-m', worker.__name__, str(root)],
+        **child.running(worker.__name__, str(root)),
         input=json.dumps(request),
         stdout=subprocess.PIPE,
         encoding='utf-8',
         timeout=TIMEOUT_SECONDS,
-        # Python would import from our working directory, as root.
-        cwd='/',
     )
     if done.returncode:
         raise writer.HostError(
