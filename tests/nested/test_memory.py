@@ -19,9 +19,18 @@ MIB = 1 << 20
 ROOT = pathlib.Path('/')
 
 
-def swapped(pid):
+def size_of(field, pid):
     status = pathlib.Path(f'/proc/{pid}/status').read_text()
-    return int(re.search(r'VmSwap:\s*(\d+)', status)[1]) * 1024
+    return int(re.search(rf'{field}:\s*(\d+)', status)[1]) * 1024
+
+
+def swapped(pid):
+    return size_of('VmSwap', pid)
+
+
+def held(pid):
+    """Linux 6.12 drops pages of zeros, which then show in no swap."""
+    return size_of('RssAnon', pid)
 
 
 def score(pid):
@@ -117,9 +126,13 @@ class MemoryTest(base.TestCase):
         )
         self.add_swap()
         self.keep_pressure_out_of_swap()
+        whole = {pid: held(pid) for pid in (high, ordinary)}
 
-        with self.pressure(until=lambda: swapped(ordinary) > 64 * MIB):
+        with self.pressure(
+            until=lambda: held(ordinary) < whole[ordinary] - 64 * MIB
+        ):
             self.assertEqual(0, swapped(high))
+            self.assertGreater(held(high), whole[high] - MIB)
 
         base.run('systemctl', 'stop', base.AGENT)
         base.run('systemctl', 'daemon-reload')
