@@ -11,6 +11,7 @@ from nova_priority.host import procfs
 from nova_priority.host import systemd
 from nova_priority.host import writer as host_writer
 
+LRU_GEN = 'sys/kernel/mm/lru_gen/enabled'
 MIB = 1 << 20
 _PAGE_SIZE = os.sysconf('SC_PAGE_SIZE')
 
@@ -60,6 +61,18 @@ def hands_protection_down(root: pathlib.Path) -> bool:
     return any(
         'memory_recursiveprot' in mount.options for mount in mounts.read(root)
     )
+
+
+def overlooks_protection(root: pathlib.Path) -> bool:
+    """Tell whether the multi-generational LRU is on.
+
+    It passes over a cgroup within its ``memory.low`` once, and then reclaims
+    from it as from any other.
+    """
+    try:
+        return bool(int((root / LRU_GEN).read_text(), 16) & 1)
+    except FileNotFoundError:
+        return False
 
 
 class LowWriter(host_writer.Writer):

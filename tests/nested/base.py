@@ -200,6 +200,11 @@ class TestCase(testtools.TestCase):
         if not has_controller(name):
             self.skipTest(f'This kernel has no {name} controller in cgroup v1')
 
+    def set_generational_lru(self, value):
+        switch = pathlib.Path('/sys/kernel/mm/lru_gen/enabled')
+        self.addCleanup(switch.write_text, switch.read_text())
+        switch.write_text(value)
+
     def assertBecomes(self, expected, read):
         try:
             waiting.until(lambda: read() == expected, repr(expected))

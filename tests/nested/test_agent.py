@@ -159,6 +159,7 @@ class AgentTest(base.TestCase):
         self.assertBecomes([ALL_CPUS], first.vcpu_affinity)
 
     def test_forecast_and_accounts_work_within_the_unit(self):
+        self.set_generational_lru('n')
         self.configure(low_allocation_ratio=2)
         self.boot('high', base.HIGH, cpuset='2', pinned=True)
         self.boot('low', base.LOW, busy=True, cpuset='4-5')

@@ -63,7 +63,7 @@ class MemoryTest(base.TestCase):
         self.addCleanup(base.run, 'swapoff', path)
 
     def keep_pressure_out_of_swap(self):
-        """Linux 6.12 would fill the swap with our own pages, and no VM's."""
+        """Our own pages might fill the swap before any VM's."""
         services = ('systemctl', 'set-property', '--runtime', 'system.slice')
         base.run(*services, 'MemorySwapMax=0')
         self.addCleanup(base.run, *services, 'MemorySwapMax=infinity')
@@ -108,6 +108,7 @@ class MemoryTest(base.TestCase):
             file = base.CGROUPS / base.HIGH_SLICE / 'memory.low'
             return int(file.read_text())
 
+        self.set_generational_lru('n')
         self.configure()
         self.start_agent()
         # The first to start has the oldest pages, and would lose them first.
@@ -141,6 +142,24 @@ class MemoryTest(base.TestCase):
         before = kills()
         with self.pressure(until=lambda: swapped(high) or kills() > before):
             self.assertGreater(swapped(high), 0)
+
+    def test_no_protection_is_claimed_under_the_generational_lru(self):
+        if not base.V2:
+            self.skipTest('memory.low needs cgroup v2')
+        self.set_generational_lru('y')
+        self.configure()
+        self.boot_sized('high', base.HIGH, 32)
+        self.start_agent()
+        waiting.until(test_agent.STATUS.exists, 'the status file')
+
+        (row,) = (
+            row
+            for row in test_agent.ask('check')
+            if row['check'] == 'agent memory_protection'
+        )
+        self.assertEqual('warning', row['result'])
+        self.assertIn('multi-generational LRU', row['details'])
+        self.assertEqual(0, test_agent.metric('memory_protected_bytes'))
 
     def test_reclaim_takes_the_low_page_cache_and_nothing_else(self):
         self.add_swap()

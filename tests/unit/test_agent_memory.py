@@ -221,6 +221,22 @@ class ProtectionTest(MemoryTestCase):
         self.make_host(handed_down=False)
         self.assert_off('memory.low')
 
+    def test_none_is_claimed_while_the_generational_lru_is_on(self):
+        self.make_host()
+        switch = self.host.put('sys/kernel/mm/lru_gen/enabled', '0x0007')
+        self.add_high('high', 0)
+        self.start(self.KINDS)
+        (missing,) = self.report('memory_protection').missing
+        self.assertIn('multi-generational LRU', missing.cause)
+        self.assertEqual(0, self.metric('memory_protected_bytes'))
+        self.assertEqual(256, self.protected())
+
+        # The other bits do nothing without the first.
+        switch.write_text('0x0006\n')
+        self.run_for(62)
+        self.assertFalse(self.report('memory_protection').missing)
+        self.assertEqual(256 * MIB, self.metric('memory_protected_bytes'))
+
     def test_cgroup_v1_is_no_fault(self):
         self.make_host('v1')
         self.assert_off()

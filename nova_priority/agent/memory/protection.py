@@ -16,7 +16,7 @@ from nova_priority.host import memory
 # This is what QEMU itself needs. We do not protect everything, or a high VM's
 # disk cache could push the host's own services out of memory.
 _OVERHEAD = 256 * memory.MIB
-_MOUNT_SECONDS = 60
+_KERNEL_SECONDS = 60
 
 _NOT_HANDED_DOWN = resource.MissingFeature(
     'memory.low',
@@ -24,6 +24,13 @@ _NOT_HANDED_DOWN = resource.MissingFeature(
     'mounted without memory_recursiveprot.',
     'Use Linux 5.7 and systemd 247 or later, or add that mount option. Or '
     'set [priority] memory_protection = False.',
+)
+_OVERLOOKED = resource.MissingFeature(
+    'memory.low',
+    "The high VMs' memory is not protected from reclaim: the kernel's "
+    'multi-generational LRU is on, and hardly heeds memory.low.',
+    f'Write n to /{memory.LRU_GEN}, at each boot. Or set [priority] '
+    'memory_protection = False.',
 )
 
 
@@ -33,6 +40,7 @@ class Observation(NamedTuple):
     handed_down: bool = False
     #: The bytes of each high VM's RAM.
     sizes: Tuple[int, ...] = ()
+    overlooked: bool = False
 
 
 def to_protect(sizes: Tuple[int, ...]) -> int:
@@ -53,8 +61,8 @@ class MemoryProtection(
             self.name, memory.LowWriter(self.writer)
         )
         self._sizes = devices.Inventory(lambda xml: [memory.guest_ram(xml)])
-        self._handed_down = False
-        self._mount_at = 0.0
+        self._handed_down = self._overlooked = False
+        self._kernel_at = 0.0
 
     @staticmethod
     def read_options(conf: cfg.ConfigOpts) -> Optional[Tuple[()]]:
@@ -65,11 +73,12 @@ class MemoryProtection(
         if not hierarchy or hierarchy.version != 2:
             return Observation(None)
         file = host.partitions.path(priority.HIGH, 'memory') / 'memory.low'
-        if host.now >= self._mount_at:
-            self._mount_at = host.now + _MOUNT_SECONDS
+        if host.now >= self._kernel_at:
+            self._kernel_at = host.now + _KERNEL_SECONDS
             self._handed_down = memory.hands_protection_down(self.context.root)
+            self._overlooked = memory.overlooks_protection(self.context.root)
         sizes = tuple(size for _, size in self._sizes.take(host.high))
-        return Observation(file, self._handed_down, sizes)
+        return Observation(file, self._handed_down, sizes, self._overlooked)
 
     def decide(self, seen: Observation) -> resource.Plan[Optional[int]]:
         if seen.file is None:
@@ -82,6 +91,9 @@ class MemoryProtection(
         setting = ledger.Setting(
             seen.file, str(size), "the high VMs' memory is reclaimed last"
         )
+        if seen.overlooked:
+            # It does no harm, and holds from the moment that the LRU is off.
+            return resource.Plan('no effect', [setting], missing=[_OVERLOOKED])
         return resource.Plan(
             f'{size // memory.MIB} MiB of the high VMs are reclaimed last',
             [setting],
