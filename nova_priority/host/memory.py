@@ -69,10 +69,7 @@ def overlooks_protection(root: pathlib.Path) -> bool:
     It passes over a cgroup within its ``memory.low`` once, and then reclaims
     from it as from any other.
     """
-    try:
-        return bool(int((root / LRU_GEN).read_text(), 16) & 1)
-    except FileNotFoundError:
-        return False
+    return bool(int(procfs.read(str(root / LRU_GEN)) or b'0', 16) & 1)
 
 
 class LowWriter(host_writer.Writer):
