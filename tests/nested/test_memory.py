@@ -19,18 +19,19 @@ MIB = 1 << 20
 ROOT = pathlib.Path('/')
 
 
-def size_of(field, pid):
-    status = pathlib.Path(f'/proc/{pid}/status').read_text()
-    return int(re.search(rf'{field}:\s*(\d+)', status)[1]) * 1024
-
-
 def swapped(pid):
-    return size_of('VmSwap', pid)
+    status = pathlib.Path(f'/proc/{pid}/status').read_text()
+    return int(re.search(r'VmSwap:\s*(\d+)', status)[1]) * 1024
 
 
 def held(pid):
-    """Linux 6.12 drops pages of zeros, which then show in no swap."""
-    return size_of('RssAnon', pid)
+    """Return the resident RAM of a guest, which is QEMU's fullest mapping.
+
+    Swap would not do: Linux 6.12 drops pages of zeros, which then show in
+    none. Nor would the whole process, since QEMU frees some of its own heap.
+    """
+    mappings = pathlib.Path(f'/proc/{pid}/smaps').read_text()
+    return max(map(int, re.findall(r'Anonymous:\s*(\d+)', mappings))) * 1024
 
 
 def score(pid):
@@ -128,6 +129,7 @@ class MemoryTest(base.TestCase):
         self.add_swap()
         self.keep_pressure_out_of_swap()
         whole = {pid: held(pid) for pid in (high, ordinary)}
+        self.assertEqual(256 * MIB, whole[high])
 
         with self.pressure(
             until=lambda: held(ordinary) < whole[ordinary] - 64 * MIB
@@ -171,7 +173,7 @@ class MemoryTest(base.TestCase):
         self.start_agent()
         for disk in disks:
             pagecache.fill(disk, 200 * MIB)
-        resident = memory.resident(low)
+        whole = held(low)
         self.assertEqual([1, 1], list(map(pagecache.cached_share, disks)))
 
         def short():
@@ -189,5 +191,5 @@ class MemoryTest(base.TestCase):
             self.assertLess(pagecache.cached_share(disks[0]), 0.1)
             self.assertEqual(1, pagecache.cached_share(disks[1]))
             self.assertEqual(0, swapped(low))
-            self.assertGreater(memory.resident(low), resident - MIB)
+            self.assertGreater(held(low), whole - MIB)
         self.assertEqual(0, test_agent.metric('errors_total'))
