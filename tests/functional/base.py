@@ -82,6 +82,10 @@ class CloudTestCase(base.ServersTestBase):
         self.isolated = self.patch_return(
             'nova_priority.host.topology.isolated_cpus', frozenset()
         )
+        # The newest Nova puts this in its stats, where it changes each second.
+        self.patch_return(
+            'nova.virt.libvirt.driver.LibvirtDriver.get_host_uptime', 'up'
+        )
         self._settings = {}
         self._stock_drivers = set()
         self._separate_the_hosts()
