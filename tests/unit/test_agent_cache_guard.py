@@ -105,6 +105,21 @@ class CanaryTest(GuardTestCase):
         self.assertEqual(['low0', 'low2', 'low3'], self.offenders())
         self.assertIsNone(self.lows[1].cap())
 
+    def test_one_streaming_vcpu_is_found_and_stays_capped(self):
+        self.begin(0, 0.4, 0.15)
+        self.guard(14)
+        for _ in range(30):
+            self.run_for(5)
+            self.assertEqual([None, 0.05, None], self.caps())
+        self.assertEqual(['low1'], self.offenders())
+
+    def test_a_small_slowdown_in_a_crowd_convicts_nobody(self):
+        self.begin(0, 6)
+        # The offender happens to pause whenever its neighbour is held.
+        self.noise = lambda: 0.65 if self.caps() == [0.01, None] else 1
+        self.guard(14)
+        self.assertEqual(['low1'], self.offenders())
+
     def test_no_low_vm_is_blamed_for_an_ordinary_one(self):
         self.begin(0, 0)
         self.background = 5
@@ -145,7 +160,7 @@ class CanaryTest(GuardTestCase):
         self.assertEqual([None, None], self.caps())
 
     def test_all_are_capped_and_none_is_named_if_none_stands_out(self):
-        self.begin(*[0.3] * 8)
+        self.begin(*[0.2] * 8)
         self.guard(20, cache_guard_cpus=0.01)
         # An equal part would be too little for a guest.
         self.assertEqual([0.002] * 8, self.caps())
@@ -257,7 +272,7 @@ class CanaryTest(GuardTestCase):
         self.assertGreaterEqual(self.seen[1][0], 0.8)
 
     def test_suspicion_ends_with_the_last_low_vm(self):
-        self.begin(*[0.3] * 8)
+        self.begin(*[0.2] * 8)
         self.guard(20)
         self.assertNotIn(None, self.caps())
         for vm in self.lows:
@@ -463,7 +478,7 @@ class EvictionTest(GuardTestCase):
         self.assertEqual(['low1'], self.candidates(0, 3))
 
     def test_vms_that_are_capped_without_proof_are_not(self):
-        self.assertEqual([], self.candidates(*[0.3] * 5))
+        self.assertEqual([], self.candidates(*[0.2] * 5))
         self.assertNotIn(None, self.caps())
 
 

@@ -10,6 +10,7 @@ the spinning VMs' ratios include what the trials themselves cost the high VM.
 import collections
 import itertools
 import json
+import math
 import random
 import statistics
 from typing import Iterator, NamedTuple, Optional, Sequence
@@ -96,13 +97,15 @@ class _Run:
         #: What streaming VMs get at rest, in percent of that without a guard.
         self.at_rest: list[float] = []
         self.longest_hold = 0.0
+        self._has_given_up = False
 
     def visit(self, scene: Sequence[Case], number: int) -> None:
         host, first = self._host, scene[0]
         host.set_guard(None)
         host.order(first.orders)
         host.set_guard(first.cap)
-        seconds = host.await_verdict(first.offenders) if first.cap else 0
+        self._has_given_up = False
+        seconds = self._await_verdict(first) if first.cap else 0
         blamed = set()
         alone = Case('Alone', _RESTING, first.cap if first.offenders else None)
         for _ in range(TURNS):
@@ -140,13 +143,21 @@ class _Run:
         metric = 'cache_guard_longest_hold_seconds'
         self.longest_hold = host.agent.metric(metric) or 0
 
+    def _await_verdict(self, case: Case) -> float:
+        """Once a wait is in vain, take the rest of the visit as it comes."""
+        if self._has_given_up:
+            return math.inf
+        seconds = self._host.await_verdict(case.offenders)
+        self._has_given_up = seconds == math.inf
+        return seconds
+
     def _samples(self, case: Case, seed: int) -> dict[str, hostile_rig.Sample]:
         host = self._host
         host.set_guard(case.cap)
         host.order(case.orders)
         # A retrial while it rested may have cleared an offender.
         if case.cap and case.offenders - host.offenders():
-            host.await_verdict(case.offenders)
+            self._await_verdict(case)
         return {
             size: host.sample(request, self._seconds, seed)
             for size, request in tenant.REQUESTS.items()

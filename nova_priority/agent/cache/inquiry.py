@@ -15,8 +15,12 @@ from typing import FrozenSet, Iterable, Mapping, NamedTuple, Optional, Tuple
 #: Stands for all low VMs but the known offenders. No process has this id.
 EVERYONE = 0
 
-#: A trial counts against a suspect who slows the canary this many times.
-SLOWDOWN = 1.8
+#: A trial counts against a suspect who slows the canary this many times. One
+#: streaming vCPU may slow it only 1.4 times.
+SLOWDOWN = 1.3
+# Other offenders may be at work in the first round of turns, and their
+# comings and goings look like a smaller slowdown.
+_SLOWDOWN_IN_A_CROWD = 1.8
 # Trials move a score until it reaches a verdict. Even if chance spoke against
 # an innocent VM in three trials of ten, it would convict about one in 900.
 _AGAINST, _IN_FAVOUR = 1, -2
@@ -89,7 +93,8 @@ def weigh(
 
     :param busy: the low VMs that want CPU time.
     """
-    score = inquiry.score + (_AGAINST if slowdown >= SLOWDOWN else _IN_FAVOUR)
+    is_against = slowdown >= _bar(inquiry)
+    score = inquiry.score + (_AGAINST if is_against else _IN_FAVOUR)
     if _INNOCENT < score < _GUILTY:
         return inquiry._replace(score=score)
     suspect, is_guilty = inquiry.suspects[0], score >= _GUILTY
@@ -102,6 +107,12 @@ def weigh(
         inquiry = inquiry._replace(caps_all=False, searched_at=None)
     pause = _CAPPED_WATCH_SECONDS if inquiry.caps_all else _WATCH_SECONDS
     return inquiry._replace(due=now + pause)
+
+
+def _bar(inquiry: Inquiry) -> float:
+    if inquiry.caps_all or inquiry.suspect in (EVERYONE, *inquiry.offenders):
+        return SLOWDOWN
+    return _SLOWDOWN_IN_A_CROWD
 
 
 def _search(inquiry: Inquiry, busy: Iterable[int], now: float) -> Inquiry:
