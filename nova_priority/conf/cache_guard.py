@@ -17,6 +17,15 @@ A capped VM still runs at full speed for moments, so the high VMs' slowest
 requests recover only under a very small cap.
 """,
         ),
+        cfg.BoolOpt(
+            'cache_guard_caps_all',
+            default=False,
+            help="""
+Cap all low VMs while high VMs are active, on a host without resctrl, and look
+for no offender. Set this where the search misses VMs that slow the high ones.
+No VM is evicted for such a cap.
+""",
+        ),
         cfg.IntOpt(
             'cache_guard_traffic',
             default=1000,

@@ -36,6 +36,12 @@ def numa_nodes(sysfs: pathlib.Path = SYSFS) -> Dict[int, cpus.CPUSet]:
     return nodes or {0: online_cpus(sysfs)}
 
 
+def last_level_caches(sysfs: pathlib.Path = SYSFS) -> List[cpus.CPUSet]:
+    """Return the CPUs of each L3 cache or, if none is shown, of each node."""
+    paths = sysfs.glob('cpu/cpu[0-9]*/cache/index3/shared_cpu_list')
+    return list({_read(path) for path in paths} or numa_nodes(sysfs).values())
+
+
 def cores(sysfs: pathlib.Path = SYSFS) -> List[cpus.CPUSet]:
     """Return the online CPUs, grouped into SMT siblings, in order."""
     online = online_cpus(sysfs)

@@ -82,10 +82,14 @@ class OffenderTest(base.TestCase):
         host = self.host
         host.order([tenant.SPIN, tenant.STREAM, tenant.CYCLE, tenant.STREAM])
         host.set_guard(0.01)
-        waiting.until(
-            lambda: host.await_verdict({1, 3}) < hostile_rig.PATIENCE,
-            'the verdict',
-        )
+        for _ in range(3):
+            seconds = host.await_verdict({1, 3})
+            self.assertEqual(set(), host.offenders() - {1, 3})
+            if seconds < hostile_rig.PATIENCE:
+                break
+        else:
+            # The CPUs of a virtual machine share a cache only at times.
+            self.skipTest('The canary reached no verdict on this machine.')
         spinning, first, cycling, second = host.sample(b'1', 3, 0).low
         self.assertLess(first + second, 0.2)
         self.assertGreater(min(spinning, cycling), 0.3)

@@ -341,6 +341,42 @@ class CanaryTest(GuardTestCase):
         self.assertEqual(1, self.metric('cache_guard_means', means='none'))
         self.assertIn('no CPU', self.report('cache_guard').missing[0].cause)
 
+    def split_the_cache(self):
+        sysfs = self.host.root / 'sys/devices/system'
+        for cpu in range(8):
+            path = sysfs / f'cpu/cpu{cpu}/cache/index3'
+            path.mkdir(parents=True)
+            (path / 'shared_cpu_list').write_text('0-6' if cpu < 7 else '7')
+
+    def test_all_are_capped_if_the_canary_is_in_another_cache(self):
+        self.begin(0, 0)
+        self.split_the_cache()
+        self.cpus = {7}
+        self.guard(1)
+        self.assertEqual(([0.025] * 2, []), (self.caps(), self.seen))
+        self.assertIn('resctrl', self.report('cache_guard').missing[0].fix)
+
+    def test_canary_visits_each_cache(self):
+        self.begin(0, 0)
+        self.split_the_cache()
+        self.guard(1)
+        perches = set()
+        for _ in range(6):
+            self.run_for(1)
+            perches.add(self.perch)
+        self.assertEqual(({6, 7}, [None] * 2), (perches, self.caps()))
+
+    def test_operator_can_have_all_capped_without_a_search(self):
+        self.begin(0, 3)
+        self.guard(8, cache_guard_caps_all=True)
+        self.assertEqual(([0.025] * 2, []), (self.caps(), self.seen))
+        report = self.report('cache_guard')
+        self.assertIn('all low VMs are capped', report.summary)
+        self.assertEqual(([], []), (self.offenders(), report.missing))
+        self.high.busy = 0.02
+        self.run_for(3)
+        self.assertEqual([None] * 2, self.caps())
+
     def test_stays_out_beside_skylark(self):
         self.begin(3)
         with mock.patch.object(daemons, 'skylark_is_running', lambda _: True):

@@ -45,6 +45,11 @@ class Case(NamedTuple):
     orders: Sequence[bytes]
     #: None turns the guard off.
     cap: Optional[float] = None
+    caps_all: bool = False
+
+    @property
+    def searches(self) -> bool:
+        return bool(self.cap) and not self.caps_all
 
     @property
     def offenders(self) -> set[int]:
@@ -58,14 +63,16 @@ MIXED = Case('2 of 4 streaming', _MIXED)
 STREAMING = Case('4 streaming', _STREAMING)
 GUARDED_SPINNING = Case('4 spinning, guard', _SPINNING, DEFAULT_CAP)
 GUARDED_MIXED = Case('2 of 4 streaming, guard', _MIXED, DEFAULT_CAP)
+GUARDED_STREAMING = Case('4 streaming, guard', _STREAMING, DEFAULT_CAP)
 BY_CAP = {
-    cap: Case(f'4 streaming, guard at {cap:g}', _STREAMING, cap)
+    cap: Case(f'4 streaming, all capped at {cap:g}', _STREAMING, cap, True)
     for cap in CAPS
 }
 SCENES = (
     (CONTROL, SPINNING, MIXED, STREAMING),
     (GUARDED_SPINNING,),
     (GUARDED_MIXED,),
+    (GUARDED_STREAMING,),
     tuple(BY_CAP.values()),
 )
 
@@ -103,11 +110,12 @@ class _Run:
         host, first = self._host, scene[0]
         host.set_guard(None)
         host.order(first.orders)
-        host.set_guard(first.cap)
+        host.set_guard(first.cap, first.caps_all)
         self._has_given_up = False
-        seconds = self._await_verdict(first) if first.cap else 0
+        seconds = self._await_verdict(first) if first.searches else 0
         blamed = set()
-        alone = Case('Alone', _RESTING, first.cap if first.offenders else None)
+        remembers = first.searches and first.offenders
+        alone = Case('Alone', _RESTING, first.cap if remembers else None)
         for _ in range(TURNS):
             seed, samples = self._random.getrandbits(32), {}
             for case in self._random.sample([alone, *scene], len(scene) + 1):
@@ -120,7 +128,7 @@ class _Run:
             for case, size in itertools.product(scene, tenant.REQUESTS):
                 pair = Pair(samples[case][size], samples[alone][size])
                 self.pairs[case, size].append(pair)
-        if first.cap:
+        if first.searches:
             name = first.name.partition(',')[0]
             self.verdicts[name].append(Verdict(seconds, len(blamed)))
         if first in BY_CAP.values():
@@ -153,11 +161,13 @@ class _Run:
 
     def _samples(self, case: Case, seed: int) -> dict[str, hostile_rig.Sample]:
         host = self._host
-        host.set_guard(case.cap)
+        host.set_guard(case.cap, case.caps_all)
         host.order(case.orders)
         # A retrial while it rested may have cleared an offender.
-        if case.cap and case.offenders - host.offenders():
+        if case.searches and case.offenders - host.offenders():
             self._await_verdict(case)
+        elif case.caps_all:
+            host.await_all_capped()
         return {
             size: host.sample(request, self._seconds, seed)
             for size, request in tenant.REQUESTS.items()
@@ -236,7 +246,7 @@ def _table(taken: _Run, size: str) -> report.Table:
 
 
 def _targets(taken: _Run) -> Iterator[report.Target]:
-    for case in BY_CAP[DEFAULT_CAP], GUARDED_MIXED:
+    for case in GUARDED_STREAMING, GUARDED_MIXED, BY_CAP[DEFAULT_CAP]:
         for size in tenant.REQUESTS:
             p99 = _ratio(taken.pairs[case, size], 'p99')
             name = f'{case.name}, {size}: p99'

@@ -59,7 +59,7 @@ class Host:
             )
             for n in range(rig.LOW_VMS)
         ]
-        self._cap: Optional[float] = None
+        self._options: dict[str, object] = {}
         self.agent.start()
         # The first pass over its memory costs a guest page faults.
         for vm in (*self.low, self.ordinary):
@@ -67,12 +67,18 @@ class Host:
             time.sleep(1)
             vm.tell(tenant.REST)
 
-    def set_guard(self, cap: Optional[float]) -> None:
+    def set_guard(self, cap: Optional[float], caps_all: bool = False) -> None:
         """Set the cap or, with None, turn the guard and its verdicts off."""
-        if cap == self._cap:
+        options: dict[str, object] = {}
+        if cap:
+            options = {
+                'cache_guard': True,
+                'cache_guard_cpus': cap,
+                'cache_guard_caps_all': caps_all,
+            }
+        if options == self._options:
             return
-        self._cap = cap
-        options = {'cache_guard': True, 'cache_guard_cpus': cap} if cap else {}
+        self._options = options
         reloads = self._reloads()
         self.agent.reload(**options)
 
@@ -112,6 +118,13 @@ class Host:
                     return time.monotonic() - began
             self._serve(0.5)
         return math.inf
+
+    def await_all_capped(self) -> None:
+        def are_capped() -> bool:
+            self._serve(_WARM_UP)
+            return self.capped() == len(self.low)
+
+        waiting.until(are_capped, 'the caps', interval=0)
 
     def sample(self, request: bytes, seconds: float, seed: int) -> Sample:
         self._serve(_WARM_UP, request)

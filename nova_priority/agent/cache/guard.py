@@ -60,8 +60,9 @@ _NO_KERNEL_SUPPORT = resource.MissingFeature(
 _NO_SIGNAL = resource.MissingFeature(
     'cache offenders',
     'The cache guard caps all low VMs while high VMs are active: it has no '
-    'hardware counters, and no CPU to run its canary on.',
-    'Let the agent run on a CPU outside [compute] cpu_dedicated_set.',
+    "hardware counters, and no CPU for its canary in a high VM's cache.",
+    'Mount resctrl, or let the agent run on a CPU outside [compute] '
+    'cpu_dedicated_set in each last-level cache.',
 )
 
 
@@ -70,6 +71,8 @@ class Options(NamedTuple):
     cpus: float
     #: The bytes a second from which the counters make a VM an offender.
     traffic: float
+    #: Whether to cap all low VMs, and look for no offender.
+    caps_all: bool
 
 
 class Observation(NamedTuple):
@@ -121,6 +124,7 @@ class CacheGuard(resource.Resource[Options, Observation, Decision]):
         options = Options(
             agent_conf.get(conf, 'cache_guard_cpus'),
             agent_conf.get(conf, 'cache_guard_traffic') * 1e6,
+            agent_conf.get(conf, 'cache_guard_caps_all'),
         )
         return options if agent_conf.get(conf, 'cache_guard') else None
 
@@ -147,6 +151,10 @@ class CacheGuard(resource.Resource[Options, Observation, Decision]):
                 situation.relieved, situation.starting, moving
             ),
         )
+        if self.options.caps_all:
+            self._counters.close()
+            self._trials.forget()
+            return seen._replace(caps_all=True)
         if self._can_count():
             found = self._counters.offenders(host, self.options.traffic)
             return seen._replace(means=COUNTERS, offenders=found)

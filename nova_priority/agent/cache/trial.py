@@ -38,7 +38,7 @@ class Detector:
         self._longest_hold = 0.0
 
     def findings(self, host: snapshot.Snapshot) -> Optional[inquiries.Inquiry]:
-        """Return None if the canary has no CPU to run on."""
+        """Return None if the canary cannot feel what the high VMs do."""
         if self._generation != host.generation:
             self._generation = host.generation
             self._cpus = self._choose_cpus(host)
@@ -110,10 +110,14 @@ class Detector:
             self._watches += 1
 
     def _choose_cpus(self, host: snapshot.Snapshot) -> List[int]:
-        """Return a CPU of each NUMA node on which we delay no high VM."""
+        """Return a CPU of each cache on which we delay no high VM.
+
+        Return none at all if that leaves out the cache of a high vCPU.
+        """
+        high = frozenset().union(*(vm.vcpu_cpus for vm in host.high))
         free = host.online.intersection(os.sched_getaffinity(0))
-        free = free.difference(
-            host.host_cpus.dedicated, *(vm.vcpu_cpus for vm in host.high)
-        )
-        nodes = topology.numa_nodes(self._sysfs).values()
-        return sorted(max(free & node) for node in nodes if free & node)
+        free = free.difference(host.host_cpus.dedicated, high)
+        caches = topology.last_level_caches(self._sysfs)
+        if any(cache & high and not cache & free for cache in caches):
+            return []
+        return sorted(max(free & cache) for cache in caches if free & cache)
