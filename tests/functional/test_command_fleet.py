@@ -120,8 +120,11 @@ class TestFleet(base.CloudTestCase):
         self.addCleanup(timeutils.clear_time_override)
 
     def test_a_quiet_host_writes_once_in_ten_minutes(self):
-        self.set_clock(datetime.datetime(2030, 1, 1))
+        self.set_clock(datetime.datetime(2030, 1, 1, 0, 50))
         self.start_host()
+        timeutils.advance_time_seconds(600)
+        # After its first write, Nova sees the node mapped and writes again.
+        self.update_resources('a')
         self.update_resources('a')
         saved = set()
         for _ in range(12):
