@@ -98,6 +98,8 @@ class Tests:
             f'{self.library_dir}/nova_priority/__init__.py',
             self.system.nova_loads('-s'),
         )
+        # A stop needs Python only if the VM was still starting.
+        self.system.run('install -D /dev/null /run/nova-priority/starting/vm')
         self.system.run(f'{base.HOOK} vm stopped end -', _LOW_XML)
         self.system.run('test -e /run/nova-priority/hook/stopped-low.ok')
         self.assertEqual('', base.succeeded(self.verify()))
